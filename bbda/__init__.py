@@ -1,0 +1,32 @@
+"""Black-box domain adaptation: your own image classifier from unlabelled images and an API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from bbda.errors import BbdaError, InputError, SourceError
+
+__version__ = "0.1.0"
+
+# Public names are imported on first use, so that `import bbda` and `--help` load no torch.
+_HOMES = {
+    "adapt": "bbda.adaptation",
+    "load": "bbda.models.model",
+    "open_run": "bbda.runs",
+}
+
+if TYPE_CHECKING:
+    from bbda.adaptation import adapt as adapt
+    from bbda.models.model import load as load
+    from bbda.runs import open_run as open_run
+
+__all__ = ["BbdaError", "InputError", "SourceError", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'bbda' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,60 @@
+"""Class names: how spellings are matched, and how equal names are kept apart."""
+
+import difflib
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+UNKNOWN = "unknown"
+"""The label of an image that belongs to none of the source's classes."""
+
+_SEPARATORS = re.compile(r"(?<=\w)[\s_\-]+(?=\w)")
+
+
+def spelling_key(name: str) -> str:
+    """What is left of a name without letter case, word separators and Unicode form."""
+    return _SEPARATORS.sub("", unicodedata.normalize("NFKC", name).casefold().strip())
+
+
+def keep_apart(names: Iterable[str]) -> list[str]:
+    """Number repeated names in order: `crane`, `crane (2)`."""
+    names = list(names)
+    taken, seen = set(names), Counter[str]()
+    distinct = []
+    for name in names:
+        seen[name] += 1
+        while seen[name] > 1 and f"{name} ({seen[name]})" in taken:
+            seen[name] += 1
+        distinct.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return distinct
+
+
+def written_labels(classes: Sequence[str], detects_unknown: bool) -> list[str]:
+    """The label written for each class. Beside rejections, a class `unknown` is renamed."""
+    return [
+        f"{name} (class)" if detects_unknown and spelling_key(name) == UNKNOWN else name
+        for name in classes
+    ]
+
+
+def suggestion(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
+    """` Did you mean 'x'?` for the closest choice, or nothing when none is close."""
+    close = difflib.get_close_matches(name, list(choices), n=1, cutoff=cutoff)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+class ClassIndex:
+    """Finds a class by its exact name or, where only one class fits, by another spelling."""
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self._exact = {name: index for index, name in enumerate(classes)}
+        self._by_spelling: dict[str, list[int]] = {}
+        for index, name in enumerate(classes):
+            self._by_spelling.setdefault(spelling_key(name), []).append(index)
+
+    def candidates(self, name: str) -> list[int]:
+        """The classes that `name` may mean: none, one, or several if it is ambiguous."""
+        if name in self._exact:
+            return [self._exact[name]]
+        return self._by_spelling.get(spelling_key(name), [])

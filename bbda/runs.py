@@ -1,0 +1,180 @@
+"""The run folder: reading a finished run, and finding the latest one. Loads no torch."""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from platformdirs import user_state_path
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
+
+from bbda.errors import InputError
+from bbda.predictions import Predictions
+from bbda.storage import check_format_version, replacing
+
+if TYPE_CHECKING:
+    from bbda.models.model import Model
+
+FORMAT_VERSION = 1
+RUNS_FOLDER = Path("runs")
+RECORD_FILE = "run.json"
+MODEL_FILE = "model.safetensors"
+DETAILS_FILE = "details.safetensors"
+PREDICTIONS_FILE = "predictions.csv"
+SKIPPED_FILE = "skipped.csv"
+REPORT_FILE = "report.html"
+
+SOURCE_UNKNOWN_THRESHOLD = 0.5
+"""SO++, eq. 1 of UB²DA: unknown where entropy > log(K) / 2. The score is entropy / log(K)."""
+
+_SCORES = ("best_class", "class_probability", "unknown_score")
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """A finished run. Per-image arrays have one row for each of `paths`.
+
+    `record` is run.json. Its keys:
+        format_version, finished, finished_at (ISO time), versions,
+        method ("iterlnl", "universal" or "supervised"), settings, classes, unknown_threshold,
+        backbone and preprocessing (null for precomputed embeddings), target_dir (absolute),
+        sources (one description each), counts (found, used, skipped, distinct, answered),
+        timings (seconds by stage), checks (label-free),
+        history: {"noise_rates": one a round, "curves": {loss name: values at even intervals}}
+    """
+
+    folder: Path
+    record: dict[str, Any]
+
+    @property
+    def classes(self) -> list[str]:
+        return self.record["classes"]
+
+    @property
+    def target_dir(self) -> Path:
+        """The adapted folder, or the embeddings file that stood in for it."""
+        return Path(self.record["target_dir"])
+
+    @cached_property
+    def paths(self) -> list[str]:
+        return json.loads(self._details["paths"].tobytes())
+
+    @cached_property
+    def digests(self) -> list[str]:
+        """Each image's content hash."""
+        return json.loads(self._details["digests"].tobytes())
+
+    @property
+    def features(self) -> np.ndarray:
+        """(n, at most 64) float16: the leading principal components of the unit-length features."""
+        return self._details["features"]
+
+    @cached_property
+    def predictions(self) -> Predictions:
+        return self._predictions("adapted", self.record["unknown_threshold"])
+
+    @cached_property
+    def source_predictions(self) -> Predictions:
+        """The black box's answers; in a universal run, decided by the SO++ rule."""
+        is_closed = self.record["unknown_threshold"] is None
+        return self._predictions("source", None if is_closed else SOURCE_UNKNOWN_THRESHOLD)
+
+    @cached_property
+    def model(self) -> "Model":
+        from bbda.models.model import load
+
+        return load(self.folder)
+
+    @cached_property
+    def _details(self) -> dict[str, np.ndarray]:
+        try:
+            return load_file(self.folder / DETAILS_FILE)
+        except (OSError, SafetensorError) as error:
+            raise InputError(
+                f"{self.folder / DETAILS_FILE} is missing or damaged. Copy the run folder whole."
+            ) from error
+
+    def _predictions(self, owner: str, unknown_threshold: float | None) -> Predictions:
+        best_class, probability, unknown = (self._details[f"{owner}.{name}"] for name in _SCORES)
+        return Predictions(
+            self.paths, self.classes, best_class, probability, unknown, unknown_threshold
+        )
+
+
+def open_run(run: "Run | str | Path | None" = None) -> Run:
+    """Open a finished run; with no argument, the latest one made from the current folder."""
+    if isinstance(run, Run):
+        return run
+    folder = _latest_run() if run is None else Path(run).expanduser()
+    record = read_record(folder)
+    if record is None:
+        raise InputError(f"{folder} is not a run folder: it has no {RECORD_FILE}.")
+    if not record["finished"]:
+        raise InputError(f"The run in {folder} has not finished. Repeat its command to resume it.")
+    return Run(folder, record)
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    """The contents of a folder's run.json, finished or not; None if there is none."""
+    file = folder / RECORD_FILE
+    if not file.is_file():
+        return None
+    try:
+        record = json.loads(file.read_bytes())
+        check_format_version(record["format_version"], FORMAT_VERSION, file)
+    except (ValueError, TypeError, KeyError) as error:
+        raise InputError(f"{file} is damaged, or bbda did not write it.") from error
+    return record
+
+
+def write_record(folder: Path, record: dict[str, Any]) -> None:
+    with replacing(folder / RECORD_FILE) as scratch:
+        scratch.write_text(json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2))
+
+
+def write_details(
+    folder: Path,
+    predictions: Predictions,
+    source_predictions: Predictions,
+    digests: list[str],
+    features: np.ndarray,
+) -> None:
+    """Store what `Run` reads back for each image."""
+    arrays = {"features": features.astype(np.float16)}
+    for name, texts in (("paths", predictions.paths), ("digests", digests)):
+        arrays[name] = np.frombuffer(json.dumps(list(texts)).encode(), np.uint8)
+    for owner, scores in (("adapted", predictions), ("source", source_predictions)):
+        arrays |= {f"{owner}.{name}": getattr(scores, name) for name in _SCORES}
+    with replacing(folder / DETAILS_FILE) as scratch:
+        scratch.write_bytes(save({name: np.ascontiguousarray(a) for name, a in arrays.items()}))
+
+
+def remember_as_latest(folder: Path) -> None:
+    """Note that `folder` is the latest run made from the current folder, wherever it lies."""
+    with suppress(OSError), replacing(_latest_pointer()) as scratch:
+        scratch.write_bytes(os.fsencode(folder.resolve()))
+
+
+def _latest_pointer() -> Path:
+    here = hashlib.sha256(os.fsencode(Path.cwd())).hexdigest()[:32]
+    return user_state_path("bbda") / "latest" / here
+
+
+def _latest_run() -> Path:
+    folders = [file.parent for file in RUNS_FOLDER.glob(f"*/{RECORD_FILE}")]
+    with suppress(OSError):
+        folders.append(Path(os.fsdecode(_latest_pointer().read_bytes())))
+    finished = {
+        folder: record["finished_at"]
+        for folder in folders
+        if (record := read_record(folder)) and record["finished"] and record["sources"]
+    }
+    if not finished:
+        raise InputError("No run was made from this folder. Name a run folder, or run bbda adapt.")
+    return max(finished, key=finished.__getitem__)
