@@ -2,6 +2,9 @@ import os
 
 import pytest
 
+from bbda_cli.app import run
+from tests.support import Outcome
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_user_folders(tmp_path_factory):
@@ -13,3 +16,15 @@ def private_user_folders(tmp_path_factory):
         patch.setenv("BBDA_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+@pytest.fixture
+def cli(capfd):
+    """Run the command line in this process: `cli("eval", run, "--json").json["accuracy"]`."""
+
+    def invoke(*arguments):
+        capfd.readouterr()
+        exit_code = run([str(argument) for argument in arguments])
+        return Outcome(exit_code, *capfd.readouterr())
+
+    return invoke

@@ -1,0 +1,1 @@
+"""The `bbda` command: parses options, calls the library and shows the result."""

@@ -1,0 +1,3 @@
+from bbda_cli.app import main
+
+main()

@@ -1,0 +1,59 @@
+"""The list of commands, and the one place where errors become messages and exit codes."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import bbda
+from bbda_cli import configuration, display
+
+EXIT_INTERRUPTED = 130
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Register a command with: app.command("name")(module.function)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"bbda {bbda.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    context: typer.Context,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Turn unlabelled images and a classifier that you can only call into your own model."""
+    configuration.add_environment_variables(context.command)
+    context.default_map = configuration.read_defaults(context.command)
+
+
+def run(arguments: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit code."""
+    try:
+        with display.reporting():
+            typer.main.get_command(app).main(arguments, prog_name="bbda")
+    except SystemExit as finished:
+        return int(finished.code or 0)
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED
+    except bbda.BbdaError as error:
+        return _fail(str(error), error.exit_code)
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        return _fail(f"{place}{error.strerror or error}. Fix that and repeat the command.")
+    return 0
+
+
+def _fail(message: str, exit_code: int = bbda.BbdaError.exit_code) -> int:
+    display.stderr.print(f"Error: {message}", style="red")
+    return exit_code
+
+
+def main() -> None:
+    sys.exit(run())

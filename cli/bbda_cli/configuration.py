@@ -1,0 +1,94 @@
+"""Option values from `bbda.toml` in the current folder and from `BBDA_*` variables."""
+
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from bbda.errors import InputError
+from bbda.names import suggestion
+from bbda.tables import read_lines
+
+CONFIG_FILE = Path("bbda.toml")
+
+# `out` is a folder to one command and a file to another, so a bare `out` means the run folder.
+_ONLY_FOR_ADAPT = {"out", "force"}
+
+
+def add_environment_variables(root: Any) -> None:
+    """Let `BBDA_TARGET_DIR` stand for `--target-dir`, and so on, in every command."""
+    for names, command in _commands(root):
+        for key, option in _options(command).items():
+            if _is_shared(key, names):
+                option.envvar, option.show_envvar = f"BBDA_{key.upper()}", False
+
+
+def read_defaults(root: Any) -> dict[str, Any]:
+    """bbda.toml as nested defaults. Bare keys serve every command; `[adapt.universal]` only one."""
+    if not CONFIG_FILE.is_file():
+        return {}
+    try:
+        config = tomllib.loads("".join(read_lines(CONFIG_FILE)))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{CONFIG_FILE}: {error}. Put text in quotes, and Windows paths in single quotes."
+        ) from error
+    return _defaults(root, (), config, {})
+
+
+def _defaults(
+    command: Any, names: tuple[str, ...], table: dict[str, Any], inherited: dict[str, Any]
+) -> dict[str, Any]:
+    children = getattr(command, "commands", {})
+    known = {key for _, leaf in _commands(command) for key in _options(leaf)}
+    values = {key: value for key, value in inherited.items() if _is_shared(key, names)}
+    for written, value in table.items():
+        if written in children and isinstance(value, dict):
+            continue
+        key = written.replace("-", "_").lower()
+        if key not in known or isinstance(value, dict):
+            hint = suggestion(key, [*known, *children])
+            raise InputError(f"{CONFIG_FILE}: there is no option or command {written!r}.{hint}")
+        if isinstance(value, str) and not value.isprintable():
+            raise InputError(
+                f"{CONFIG_FILE}: a backslash in {written} = {value!r} was read as an escape. "
+                "Put Windows paths in single quotes."
+            )
+        values[key] = value
+    if children:
+        sections = {name: table[name] for name in children if isinstance(table.get(name), dict)}
+        return {
+            name: _defaults(child, (*names, name), sections.get(name, {}), values)
+            for name, child in children.items()
+        }
+    return {
+        option.name: _as_typed(values[key], option.multiple)
+        for key, option in _options(command).items()
+        if key in values
+    }
+
+
+def _as_typed(value: Any, repeatable: bool) -> Any:
+    """A TOML value as text, so that it is checked just as it would be on the command line."""
+    if repeatable:
+        return [str(item) for item in (value if isinstance(value, list) else [value])]
+    return str(value[0] if isinstance(value, list) and len(value) == 1 else value)
+
+
+def _is_shared(key: str, command_names: tuple[str, ...]) -> bool:
+    return key not in _ONLY_FOR_ADAPT or command_names[:1] == ("adapt",)
+
+
+def _options(command: Any) -> dict[str, Any]:
+    return {
+        option.opts[0].removeprefix("--").replace("-", "_"): option
+        for option in command.params
+        if option.opts[0].startswith("--")
+    }
+
+
+def _commands(command: Any, names: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if not hasattr(command, "commands"):
+        yield names, command
+    for name, child in getattr(command, "commands", {}).items():
+        yield from _commands(child, (*names, name))
