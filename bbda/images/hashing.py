@@ -1,0 +1,68 @@
+"""Content hashes of files, remembered for as long as a file is untouched."""
+
+import hashlib
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from bbda import progress
+from bbda.caches import Store
+from bbda.images.threads import threaded_map
+
+_FILES_PER_TASK = 32
+_FILES_PER_WRITE = 4096
+# Reading a smaller file costs about as much as looking its hash up.
+_MIN_REMEMBERED_BYTES = 16_384
+# File times are as coarse as two seconds (FAT), so a fresher file could change again unnoticed.
+_SETTLING_NANOSECONDS = 3 * 10**9
+
+
+def file_stamp(status: os.stat_result) -> str | None:
+    """What changes whenever a file does; None if its hash is not to be remembered."""
+    is_fresh = time.time_ns() - max(status.st_mtime_ns, status.st_ctime_ns) < _SETTLING_NANOSECONDS
+    if is_fresh or status.st_size < _MIN_REMEMBERED_BYTES:
+        return None
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def hash_files(
+    root: Path, stamps: dict[str, str | None], cache_dir: Path | None
+) -> tuple[dict[str, str], dict[str, OSError]]:
+    """SHA-256 by path for the files in `stamps`, and the errors of those that cannot be read."""
+    store = Store(cache_dir, "files", "digests", os.fsencode(root))
+    stamped = [path for path, stamp in stamps.items() if stamp]
+    keys = [f"{path}\n{stamps[path]}" for path in stamped]
+    digests = {stamped[position]: digest.hex() for position, digest in store.read(keys)}
+    errors: dict[str, OSError] = {}
+
+    def hash_each(paths: Sequence[str]) -> dict[str, str]:
+        found = {}
+        for path in paths:
+            try:
+                with open(f"{root}/{path}", "rb", buffering=0) as file:  # noqa: PTH123 (faster)
+                    digest = hashlib.sha256()
+                    while block := file.read(2**16):
+                        digest.update(block)
+                found[path] = digest.hexdigest()
+            except OSError as error:
+                errors[path] = error
+        return found
+
+    new = [path for path in stamps if path not in digests]
+    tasks = (new[start : start + _FILES_PER_TASK] for start in range(0, len(new), _FILES_PER_TASK))
+    unsaved: dict[str, bytes] = {}
+    with progress.track("Reading files", len(new)) as advance:
+        for found in threaded_map(hash_each, tasks):
+            digests |= found
+            unsaved |= {
+                f"{path}\n{stamps[path]}": bytes.fromhex(digest)
+                for path, digest in found.items()
+                if stamps[path]
+            }
+            if len(unsaved) >= _FILES_PER_WRITE:
+                store.write(unsaved)
+                unsaved = {}
+            advance(len(found))
+    store.write(unsaved)
+    return digests, errors

@@ -1,0 +1,1 @@
+"""Backbones, heads, embedding, and the saved model."""
