@@ -1,0 +1,61 @@
+"""Finds the compiled kernels for a tensor's device."""
+
+import functools
+import importlib
+import logging
+from pathlib import Path
+from types import ModuleType
+
+import torch  # before the extension, which then shares torch's OpenMP threads
+from torch import Tensor
+
+from bbda.errors import BbdaError, InputError
+
+logger = logging.getLogger(__name__)
+
+try:
+    compiled = importlib.import_module("bbda.ops._kernels")
+except ImportError as error:
+    raise BbdaError(
+        f"bbda's compiled core could not be loaded ({error}). "
+        "Build it with `pip install .` in bbda's source folder."
+    ) from error
+
+cpu_kernels: ModuleType = getattr(compiled, compiled.instruction_sets[0])
+
+
+def kernels_for(tensor: Tensor) -> tuple[ModuleType, int, int]:
+    """The kernels for the tensor's device, with the device's index and torch's current stream."""
+    if tensor.is_cpu:
+        return cpu_kernels, 0, 0
+    if not tensor.is_cuda:
+        raise InputError(f"bbda has no kernels for {tensor.device}. Use --device cpu or cuda.")
+    index = tensor.get_device()
+    # The public current_stream() builds a Python object, which takes as long as a launch.
+    return cuda_kernels(), index, torch._C._cuda_getCurrentRawStream(index)
+
+
+@functools.cache
+def cuda_kernels() -> ModuleType:
+    """The installed CUDA kernels or, if bbda was built without nvcc, ones compiled now."""
+    return (compiled if hasattr(compiled, "cuda") else compile_with_cuda()).cuda
+
+
+def compile_with_cuda() -> ModuleType:
+    """Build the sources shipped beside the extension. Torch caches the result."""
+    from torch.utils import cpp_extension
+
+    logger.info("Compiling bbda's CUDA kernels; later runs reuse them")
+    sources = Path(str(compiled.__file__)).with_name("csrc")
+    try:
+        return cpp_extension.load(
+            "bbda_kernels",
+            sorted(str(file) for file in sources.rglob("*") if file.suffix in (".cpp", ".cu")),
+            extra_cflags=["-O2", "-DBBDA_WITH_CUDA"],
+        )
+    except (OSError, RuntimeError, ImportError) as error:
+        raise BbdaError(
+            "bbda was installed without its CUDA kernels and could not compile them. Install the "
+            "CUDA toolkit (nvcc) and ninja, set CUDA_HOME if the toolkit is not found, or use "
+            f"--device cpu. The cause: {error}"
+        ) from error

@@ -1,0 +1,127 @@
+// A vector of floats as wide as the instruction set that this file is being compiled for.
+// GCC and Clang map it to AVX-512, AVX2, SSE2 or NEON; other compilers get one lane.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#ifndef BBDA_INSTRUCTION_SET
+#define BBDA_INSTRUCTION_SET portable
+#endif
+
+namespace bbda::BBDA_INSTRUCTION_SET {
+
+#if !defined(__GNUC__)
+constexpr int kLanes = 1;
+using Floats = float;
+using Bits = uint32_t;
+#else
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+#endif
+
+template <class To, class From>
+inline To bit_cast(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+inline Floats splat(float value) { return value - Floats{}; }
+
+inline Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+
+#if defined(__AVX2__) && defined(__GNUC__) && !defined(__AVX512F__)
+inline __m256i first_lanes(int count) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+#endif
+
+// Reads `count` floats and no further; the other lanes take `padding`.
+inline Floats load(const float* from, int count, float padding) {
+  Floats values = splat(padding);
+  if (count == kLanes) {
+    std::memcpy(&values, from, sizeof values);
+    return values;
+  }
+#if defined(__AVX512F__) && defined(__GNUC__)
+  return _mm512_mask_loadu_ps(values, (1 << count) - 1, from);
+#elif defined(__AVX2__) && defined(__GNUC__)
+  const __m256i mask = first_lanes(count);
+  return _mm256_blendv_ps(values, _mm256_maskload_ps(from, mask), _mm256_castsi256_ps(mask));
+#else
+  std::memcpy(&values, from, count * sizeof(float));
+  return values;
+#endif
+}
+
+inline void store(float* to, int count, Floats values) {
+#if defined(__AVX512F__) && defined(__GNUC__)
+  _mm512_mask_storeu_ps(to, (1 << count) - 1, values);
+#else
+  std::memcpy(to, &values, count * sizeof(float));
+#endif
+}
+
+// Calls visit(vector's index, lanes in use) across `size` floats. Only the last may be partial.
+template <class Visit>
+inline void for_each_vector(int64_t size, Visit visit) {
+  const int64_t whole = size / kLanes;
+  for (int64_t v = 0; v < whole; ++v) visit(v, kLanes);
+  if (size % kLanes) visit(whole, static_cast<int>(size % kLanes));
+}
+
+// Folds the lanes into one by halves.
+template <class Vector, class Combine>
+inline float reduce(Vector values, Combine combine) {
+  if constexpr (sizeof values == sizeof(float)) {
+    return bit_cast<float>(values);
+  } else {
+#ifdef __GNUC__
+    typedef float Half __attribute__((vector_size(sizeof values / 2)));
+    struct Halves {
+      Half low, high;
+    };
+    const auto halves = bit_cast<Halves>(values);
+    if constexpr (sizeof(Half) == sizeof(float)) return combine(values[0], values[1]);
+    else return reduce(combine(halves.low, halves.high), combine);
+#endif
+  }
+}
+
+inline float sum_lanes(Floats values) {
+  return reduce(values, [](auto a, auto b) { return a + b; });
+}
+
+inline float max_lane(Floats values) {
+  return reduce(values, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// exp(x) for -87 < x <= 0, as 2^n * 2^f with n whole and |f| <= 1/2.
+inline Floats exp_nonpositive(Floats x) {
+  constexpr float kLog2E = 1.44269504f;
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves n in the low bits of the sum
+  const Floats rounded = x * kLog2E + kRounder;
+  const Floats f = x * kLog2E - (rounded - kRounder);
+  // A minimax fit of 2^f with a relative error below 2e-7.
+  Floats power = f * 0.00132647352f + 0.00967151753f;
+  power = power * f + 0.0555073377f;
+  power = power * f + 0.24022242f;
+  power = power * f + 0.693146978f;
+  power = power * f + 1.0f;
+  return bit_cast<Floats>(bit_cast<Bits>(power) + (bit_cast<Bits>(rounded) << 23));
+}
+
+}  // namespace bbda::BBDA_INSTRUCTION_SET
