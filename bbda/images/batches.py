@@ -1,7 +1,7 @@
 """Decoding many images of a set, with a memory of those that failed."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +21,7 @@ class Batch:
 
     indices: list[int]
     pixels: np.ndarray
+    attempted: int
 
 
 class BatchDecoder:
@@ -45,11 +46,11 @@ class BatchDecoder:
             self.failures[indices[position]] = reason.decode()
         return [index for index in indices if index not in self.failures]
 
-    def decode(self, indices: Iterable[int]) -> Batch:
+    def decode(self, indices: Sequence[int]) -> Batch:
         found = {i: pixels for i in indices if (pixels := self._pixels(i)) is not None}
         size = self._preprocessing.size
         pixels = np.array(list(found.values()), dtype=np.uint8).reshape(-1, size, size, 3)
-        return Batch(list(found), pixels)
+        return Batch(list(found), pixels, len(indices))
 
     def _pixels(self, index: int) -> np.ndarray | None:
         digest = self._images.digests[index]

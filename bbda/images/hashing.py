@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bbda import progress
 from bbda.caches import Store
-from bbda.images.threads import threaded_map
+from bbda.images.threads import chunks, threaded_map
 
 _FILES_PER_TASK = 32
 _FILES_PER_WRITE = 4096
@@ -50,10 +50,9 @@ def hash_files(
         return found
 
     new = [path for path in stamps if path not in digests]
-    tasks = (new[start : start + _FILES_PER_TASK] for start in range(0, len(new), _FILES_PER_TASK))
     unsaved: dict[str, bytes] = {}
     with progress.track("Reading files", len(new)) as advance:
-        for found in threaded_map(hash_each, tasks):
+        for found in threaded_map(hash_each, chunks(new, _FILES_PER_TASK)):
             digests |= found
             unsaved |= {
                 f"{path}\n{stamps[path]}": bytes.fromhex(digest)

@@ -1,0 +1,64 @@
+"""The fast inference path from pixels to features."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from bbda.models.devices import compute_dtype
+from bbda.models.encoder import Encoder
+from bbda.models.inference import frozen_copy
+
+# On the CPU one photo keeps the matrix units full while its activations still fit in the cache.
+_PIXELS_PER_PASS = {"cpu": 224**2, "cuda": 128 * 224**2}
+
+
+class Embedder:
+    """A frozen snapshot of an encoder, which any thread may call.
+
+    On the CPU each core runs the whole network on its own images, so cores never wait for each
+    other. Every pass has one shape and one thread, so an image's features are the same to the bit
+    whatever the batch or the number of cores.
+
+    Attributes:
+        images_per_pass: How many images go through the network together.
+    """
+
+    def __init__(self, encoder: Encoder, device: torch.device) -> None:
+        self.device = device
+        self.dtype = compute_dtype(device)
+        self.images_per_pass = max(
+            1, _PIXELS_PER_PASS[device.type] // encoder.preprocessing.size**2
+        )
+        self._encoder = frozen_copy(encoder, device, self.dtype)
+        threads = torch.get_num_threads()
+        self._workers = ThreadPoolExecutor(
+            threads if device.type == "cpu" else 1, initializer=_use_one_core, initargs=(threads,)
+        )
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """uint8 (B, S, S, 3), on any device, to float32 (B, D) on this one."""
+        if len(pixels) == 0:
+            return torch.empty(0, self._encoder.feature_size, device=self.device)
+        return torch.cat(list(self._workers.map(self._run, pixels.split(self.images_per_pass))))
+
+    def _run(self, pixels: Tensor) -> Tensor:
+        count = len(pixels)
+        pixels = pixels.to(self.device)
+        if pixels.is_cpu and count < self.images_per_pass:
+            padding = pixels.new_zeros(self.images_per_pass - count, *pixels.shape[1:])
+            pixels = torch.cat([pixels, padding])
+        is_mixed = self.dtype != torch.float32
+        with torch.inference_mode(), torch.autocast(self.device.type, self.dtype, is_mixed):
+            return self._encoder(pixels)[:count].float()
+
+
+def _use_one_core(default_threads: int) -> None:
+    """Limit torch to one core in this thread alone."""
+    torch.get_num_threads()  # a thread's first use of torch would overwrite the setting below
+    torch.set_num_threads(1)
+    # That also changed the default for threads yet to start. Only another thread can undo it.
+    restorer = threading.Thread(target=torch.set_num_threads, args=(default_threads,))
+    restorer.start()
+    restorer.join()

@@ -1,0 +1,93 @@
+"""Fused blocks for timm's plain vision transformers: DINO, DINOv2, DeiT, CLIP and others."""
+
+from typing import Any
+
+import torch
+from timm.layers import Attention, Mlp
+from timm.models.vision_transformer import Block, VisionTransformer
+from torch import Tensor, nn
+from torch.nn import functional
+
+from bbda.models.inference.layers import FusedLinear, active_layers
+
+_PLAIN_LAYERS = {"norm1", "attn.qkv", "attn.proj", "norm2", "mlp.fc1", "mlp.act", "mlp.fc2"}
+# Up to here, one image's attention matrices fit in a core's cache, and three plain operations beat
+# torch's tiled CPU kernel.
+_MAX_TOKENS_UNTILED = 600
+
+
+def fuse(network: nn.Module, dtype: torch.dtype) -> None:
+    """Replace the blocks of a plain ViT in place; leave any other network as it is."""
+    if type(network) is not VisionTransformer or not all(map(_is_plain, network.blocks)):
+        return
+    reads_class_token = network.global_pool == "token" and network.attn_pool is None
+    last = network.blocks[-1]
+    network.blocks = nn.Sequential(
+        *(FusedBlock(block, dtype, reads_class_token and block is last) for block in network.blocks)
+    )
+
+
+class FusedBlock(nn.Module):
+    """timm's Block as four matrix products, with LayerScale and attention's scale folded in.
+
+    With `class_token_only`, for the last block, the other tokens serve only as keys and values.
+    """
+
+    def __init__(self, block: Any, dtype: torch.dtype, class_token_only: bool) -> None:
+        super().__init__()
+        attention, mlp = block.attn, block.mlp
+        self.dtype = dtype
+        self.heads = attention.num_heads
+        self.output_tokens = slice(1 if class_token_only else None)
+        self.eps = block.norm1.eps
+        query_scale = torch.ones_like(attention.qkv.weight[:, 0])
+        query_scale[: len(query_scale) // 3] = attention.scale
+        self.qkv = FusedLinear(*_folded(attention.qkv, block.norm1, query_scale), dtype)
+        self.project = FusedLinear(*_folded(attention.proj, None, _gamma(block.ls1)), dtype)
+        self.expand = FusedLinear(*_folded(mlp.fc1, block.norm2, None), dtype, "gelu")
+        self.contract = FusedLinear(*_folded(mlp.fc2, None, _gamma(block.ls2)), dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            x = x.to(self.dtype)  # (B, tokens, width)
+            qkv = self.qkv(self._standardise(x)).unflatten(-1, (3, self.heads, -1))
+            query, key, value = qkv.permute(2, 0, 3, 1, 4)  # each (B, heads, tokens, head width)
+            mixed = _attend(query[:, :, self.output_tokens], key, value)
+            x = self.project(mixed.transpose(1, 2).flatten(2), x[:, self.output_tokens])
+            return self.contract(self.expand(self._standardise(x)), x)
+
+    def _standardise(self, x: Tensor) -> Tensor:
+        return torch.layer_norm(x, x.shape[-1:], eps=self.eps)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    if query.is_cpu and key.shape[2] <= _MAX_TOKENS_UNTILED:
+        return (query @ key.mT).softmax(dim=-1) @ value
+    return functional.scaled_dot_product_attention(query, key, value, scale=1.0)
+
+
+def _folded(linear: nn.Linear, norm: Any, output_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Weight and bias of `output_scale * linear(x * norm.weight + norm.bias)`."""
+    weight = linear.weight
+    bias = torch.zeros_like(weight[:, 0]) if linear.bias is None else linear.bias
+    if norm is not None:
+        weight, bias = weight * norm.weight, bias + (weight * norm.bias).sum(dim=1)
+    if output_scale is not None:
+        weight, bias = weight * output_scale[:, None], bias * output_scale
+    return weight, bias
+
+
+def _gamma(layer_scale: nn.Module) -> Tensor | None:
+    return getattr(layer_scale, "gamma", None)
+
+
+def _is_plain(block: Any) -> bool:
+    return (
+        type(block) is Block
+        and (type(block.attn), type(block.mlp)) == (Attention, Mlp)
+        and active_layers(block).keys() - {"ls1", "ls2"} == _PLAIN_LAYERS
+        and isinstance(block.norm1, nn.LayerNorm)
+        and block.norm1.bias is not None
+        and type(block.mlp.act).__name__ == "GELU"
+        and getattr(block.mlp.act, "approximate", "none") == "none"
+    )
