@@ -3,8 +3,8 @@
 // For one row, with x the logits, c the column sums and w = 1 / sqrt(c):
 //   p = softmax(x)        q = p w / sum(p w)        loss = log(sum(exp x)) - sum(q x)
 // The loss depends on x directly, and through c, which every row feeds:
-//   slope = d(all rows' loss)/dc = sum over rows of q (x - sum(q x)) / 2c
-//   d/dx  = p - q (1 + x - sum(q x)) + p (slope - sum(p slope))
+//   slope = d(mean loss)/dc = the mean over rows of q (x - sum(q x)) / 2c
+//   d(mean loss)/dx = (p - q (1 + x - sum(q x))) / rows + p (slope - sum(p slope))
 #pragma once
 
 #include <cmath>
@@ -34,8 +34,8 @@ BBDA_SHARED T slope_share(T x, T exp_x, const RowSummary& row) {
   return exp_x * (x - row.mean_logit) * row.q_scale;
 }
 
-BBDA_SHARED float column_slope(float shares, float column_sum) {
-  return 0.5f * (shares * column_weight(column_sum)) / column_sum;
+BBDA_SHARED float column_slope(float shares, float column_sum, int64_t rows) {
+  return shares * column_weight(column_sum) / (2 * static_cast<float>(rows) * column_sum);
 }
 
 // A column's slope times the upstream gradient, over all ranks.
@@ -51,9 +51,10 @@ struct GradientTerms {
 
 BBDA_SHARED GradientTerms gradient_terms(const Assignment& a, const RowSummary& row, float upstream,
                                          float exp_dot_slope) {
-  const float scale = a.inverse_temperature / static_cast<float>(a.rows);
-  const float p_scale = scale * row.p_scale, q_scale = scale * upstream * row.q_scale;
-  return {p_scale, p_scale * (upstream - row.p_scale * exp_dot_slope), q_scale,
+  const float row_share = upstream / static_cast<float>(a.rows);
+  const float p_scale = a.inverse_temperature * row.p_scale;
+  const float q_scale = a.inverse_temperature * row.q_scale * row_share;
+  return {p_scale, p_scale * (row_share - row.p_scale * exp_dot_slope), q_scale,
           q_scale * (1.0f - row.mean_logit)};
 }
 

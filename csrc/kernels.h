@@ -28,7 +28,7 @@ struct RowSummary {
 struct Assignment {
   const float* similarities;  // (rows, columns)
   float* column_sums;         // (columns,), the sum of p over the rows
-  float* column_slopes;       // (columns,), the derivative of the rows' summed loss by column_sums
+  float* column_slopes;       // (columns,), the derivative of the mean loss by column_sums
   RowSummary* summaries;      // (rows,)
   int64_t rows;
   int64_t columns;

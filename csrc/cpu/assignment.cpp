@@ -94,7 +94,7 @@ void cross_entropy(const Assignment& a, float* loss, Queue) {
     for_each_logit(a, i, [&](int64_t v, int, Floats x) { shares[v] += slope_share(x, exps[v], row); });
   });
   for (int64_t m = 0; m < a.columns; ++m) {
-    a.column_slopes[m] = column_slope(a.column_slopes[m], a.column_sums[m]);
+    a.column_slopes[m] = column_slope(a.column_slopes[m], a.column_sums[m], a.rows);
   }
   double total = 0;
   for (int64_t i = 0; i < a.rows; ++i) total += row_loss(a.summaries[i]);

@@ -22,25 +22,37 @@ struct Bracket {
   float dropped = NAN;  // no loss is at or above a NaN, not even an infinite one
 };
 
+// With fewer samples a class, a bracket's mispredicted branches cost more than the counts it saves.
+constexpr int64_t kSamplesWorthBrackets = 48;
+
+template <class Decide>
+void select(const Selection s, Decide decide) {
+  for (int64_t i = 0; i < s.batch; ++i) {
+    s.keep[i] = is_usable(s.losses[i], s.labels[i], s.classes) && decide(s.losses[i], s.labels[i]);
+  }
+}
+
 }  // namespace
 
 void select_and_push(const Selection& selection, Queue) {
   const Selection s = selection;  // a copy, which the stores below cannot alias
   const float rank = static_cast<float>(threshold_rank(*s.keep_rate, s.length));
-  std::vector<Bracket> brackets(s.classes);
-  for (int64_t i = 0; i < s.batch; ++i) {
-    const float loss = s.losses[i];
-    const int64_t label = s.labels[i];
-    bool keep = false;
-    if (is_usable(loss, label, s.classes)) {
+  const auto by_counting = [=](float loss, int64_t label) {
+    return count_smaller(s.buffers + label * s.length, s.length, loss) < rank;
+  };
+  if (s.batch < kSamplesWorthBrackets * s.classes) {
+    select(s, by_counting);
+  } else {
+    std::vector<Bracket> brackets(s.classes);
+    select(s, [&](float loss, int64_t label) {
       Bracket& known = brackets[label];
-      keep = loss <= known.kept;
+      bool keep = loss <= known.kept;
       if (keep == (loss >= known.dropped)) {
-        keep = count_smaller(s.buffers + label * s.length, s.length, loss) < rank;
+        keep = by_counting(loss, label);
         (keep ? known.kept : known.dropped) = loss;
       }
-    }
-    s.keep[i] = keep;
+      return keep;
+    });
   }
   for (int64_t i = 0; i < s.batch; ++i) {
     const int64_t label = s.labels[i];

@@ -84,21 +84,22 @@ inline void for_each_vector(int64_t size, Visit visit) {
 }
 
 // Folds the lanes into one by halves.
-template <class Vector, class Combine>
-inline float reduce(Vector values, Combine combine) {
-  if constexpr (sizeof values == sizeof(float)) {
-    return bit_cast<float>(values);
-  } else {
+template <class Combine>
+inline float reduce(Floats values, Combine combine) {
 #ifdef __GNUC__
-    typedef float Half __attribute__((vector_size(sizeof values / 2)));
-    struct Halves {
-      Half low, high;
-    };
-    const auto halves = bit_cast<Halves>(values);
-    if constexpr (sizeof(Half) == sizeof(float)) return combine(values[0], values[1]);
-    else return reduce(combine(halves.low, halves.high), combine);
-#endif
+  using Four = float __attribute__((vector_size(16)));
+  struct Groups {
+    Four of[kLanes / 4];
+  } groups = bit_cast<Groups>(values);
+  for (int half = kLanes / 8; half > 0; half /= 2) {
+    for (int g = 0; g < half; ++g) groups.of[g] = combine(groups.of[g], groups.of[g + half]);
   }
+  Four four = groups.of[0];
+  four = combine(four, Four{four[2], four[3], four[0], four[1]});
+  return combine(four[0], four[1]);
+#else
+  return values;
+#endif
 }
 
 inline float sum_lanes(Floats values) {

@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kStripThreads) sum_slopes_and_loss(Assignment 
   if (blockIdx.x + 1 < gridDim.x) {
     sum_strip(
         a, [](float x, const RowSummary& row) { return slope_share(x, __expf(x), row); },
-        [&](int64_t m, float sum) { a.column_slopes[m] = column_slope(sum, a.column_sums[m]); });
+        [&](int64_t m, float sum) { a.column_slopes[m] = column_slope(sum, a.column_sums[m], a.rows); });
     return;
   }
   float total = 0;
