@@ -13,14 +13,10 @@
 
 namespace bbda {
 
-// Logits are floored this far below the row's peak. That moves q by less than exp(-25), and keeps
-// every column sum positive and the arithmetic clear of slow subnormal numbers.
-constexpr float kLowestLogit = -50.0f;
-
 template <class T>
-BBDA_SHARED T logit(T similarity, float peak, float inverse_temperature) {
-  const T x = (similarity - peak) * inverse_temperature;
-  const T lowest = T{} + kLowestLogit;
+BBDA_SHARED T logit(const Assignment& a, T similarity, float peak) {
+  const T x = (similarity - peak) * a.inverse_temperature;
+  const T lowest = a.lowest_logit - T{};
   return lowest > x ? lowest : x;  // in this order a NaN passes through
 }
 

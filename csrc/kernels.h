@@ -33,6 +33,9 @@ struct Assignment {
   int64_t rows;
   int64_t columns;
   float inverse_temperature;
+  // Logits are floored this far below the row's peak. That moves q by less than exp(-25), and
+  // keeps every column sum positive and the arithmetic clear of slow subnormal numbers.
+  float lowest_logit = -50;
 };
 
 struct AssignmentGradient {

@@ -8,11 +8,13 @@ import typer
 
 import bbda
 from bbda_cli import configuration, display
+from bbda_cli.commands import doctor
 
 EXIT_INTERRUPTED = 130
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 # Register a command with: app.command("name")(module.function)
+app.command("doctor")(doctor.doctor)
 
 
 def _show_version(wanted: bool) -> None:

@@ -75,6 +75,12 @@ inline void store(float* to, int count, Floats values) {
 #endif
 }
 
+inline void prefetch([[maybe_unused]] const float* address) {
+#ifdef __GNUC__
+  __builtin_prefetch(address);
+#endif
+}
+
 // Calls visit(vector's index, lanes in use) across `size` floats. Only the last may be partial.
 template <class Visit>
 inline void for_each_vector(int64_t size, Visit visit) {
@@ -110,19 +116,24 @@ inline float max_lane(Floats values) {
   return reduce(values, [](auto a, auto b) { return a > b ? a : b; });
 }
 
-// exp(x) for -87 < x <= 0, as 2^n * 2^f with n whole and |f| <= 1/2.
-inline Floats exp_nonpositive(Floats x) {
+// exp(x) for -87 < x <= 0, as 2^n * 2^f with n whole and |f| <= 1/2. Each step is taken on N
+// vectors in turn, because one vector's chain of dependent steps leaves most of the core idle.
+template <int N>
+inline void exp_nonpositive(const Floats (&x)[N], Floats (&result)[N]) {
   constexpr float kLog2E = 1.44269504f;
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves n in the low bits of the sum
-  const Floats rounded = x * kLog2E + kRounder;
-  const Floats f = x * kLog2E - (rounded - kRounder);
-  // A minimax fit of 2^f with a relative error below 2e-7.
-  Floats power = f * 0.00132647352f + 0.00967151753f;
-  power = power * f + 0.0555073377f;
-  power = power * f + 0.24022242f;
-  power = power * f + 0.693146978f;
-  power = power * f + 1.0f;
-  return bit_cast<Floats>(bit_cast<Bits>(power) + (bit_cast<Bits>(rounded) << 23));
+  // A minimax fit of 2^f, highest power first, with a relative error below 1e-7.
+  constexpr float kFit[] = {0.00132647f, 0.00967152f, 0.05550734f, 0.24022242f, 0.69314698f, 1.0f};
+  Floats rounded[N], f[N];
+  for (int n = 0; n < N; ++n) rounded[n] = x[n] * kLog2E + kRounder;
+  for (int n = 0; n < N; ++n) f[n] = x[n] * kLog2E - (rounded[n] - kRounder);
+  for (int n = 0; n < N; ++n) result[n] = splat(kFit[0]);
+  for (int term = 1; term < 6; ++term) {
+    for (int n = 0; n < N; ++n) result[n] = result[n] * f[n] + kFit[term];
+  }
+  for (int n = 0; n < N; ++n) {
+    result[n] = bit_cast<Floats>(bit_cast<Bits>(result[n]) + (bit_cast<Bits>(rounded[n]) << 23));
+  }
 }
 
 }  // namespace bbda::BBDA_INSTRUCTION_SET

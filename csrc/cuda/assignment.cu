@@ -40,7 +40,7 @@ __device__ float block_sum(float value, int width) {
 __device__ int64_t warp_row() { return int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.x / kWarpSize; }
 
 __device__ float logit_at(const Assignment& a, int64_t i, int64_t m, float peak) {
-  return logit(a.similarities[i * a.columns + m], peak, a.inverse_temperature);
+  return logit(a, a.similarities[i * a.columns + m], peak);
 }
 
 // Calls visit(column) for this lane's share of a row.
