@@ -12,11 +12,13 @@ _HOMES = {
     "adapt": "bbda.adaptation",
     "load": "bbda.models.model",
     "open_run": "bbda.runs",
+    "query": "bbda.querying",
 }
 
 if TYPE_CHECKING:
     from bbda.adaptation import adapt as adapt
     from bbda.models.model import load as load
+    from bbda.querying import query as query
     from bbda.runs import open_run as open_run
 
 __all__ = ["BbdaError", "InputError", "SourceError", *_HOMES]

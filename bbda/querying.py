@@ -1,0 +1,132 @@
+"""`bbda.query`: try a black box, estimate what asking it will cost, fill the cache and export."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bbda.errors import InputError
+from bbda.images import ImageSet, scan
+from bbda.settings.querying import QuerySettings
+from bbda.sources import Answers, Source, SourceSpec, open_sources
+from bbda.sources.export import export_answers
+from bbda.storage import default_cache_dir, refuse_overwrite
+
+logger = logging.getLogger(__name__)
+
+PROBE_IMAGES = 5
+_EXAMPLE_CLASSES = 3
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What asking about the remaining images would take. None where nothing is known yet."""
+
+    images: int
+    calls: int
+    bytes: int | None
+    seconds: float | None
+    cost: float | None
+
+
+@dataclass(frozen=True)
+class SourceReport:
+    answers: Answers
+    examples: list[dict[str, Any]]
+    """A few images' `path` and best `scores`."""
+    estimate: Estimate
+
+
+@dataclass(frozen=True)
+class QueryReport:
+    images: ImageSet
+    sources: list[SourceReport]
+    exported_rows: int | None
+
+    def to_dict(self) -> dict[str, Any]:
+        sources = [
+            report.answers.description
+            | {
+                "class_names": list(report.answers.classes),
+                "examples": report.examples,
+                "estimate": asdict(report.estimate),
+            }
+            for report in self.sources
+        ]
+        return {"images": len(self.images), "sources": sources, "exported": self.exported_rows}
+
+
+def query(
+    source_api: SourceSpec | Sequence[SourceSpec],
+    target_dir: str | Path,
+    *,
+    probe: int = PROBE_IMAGES,
+    fill: bool = False,
+    out: str | Path | None = None,
+    price: float | None = None,
+    force: bool = False,
+    **options: Any,
+) -> QueryReport:
+    """Ask about a few images, or with `fill` about all, and estimate the rest.
+
+    Args:
+        source_api: One black box, or a list of them.
+        probe: Images are sent until this many have an answer, cached ones included.
+        out: A .csv or .jsonl file for all the answers at hand. It sends no further image.
+        price: What 1,000 images cost, in any currency.
+        options: The fields of `QuerySettings`.
+    """
+    settings = QuerySettings.from_options(options)
+    specs = source_api if isinstance(source_api, list | tuple) else [source_api]
+    if not (probe >= 0 and 0 <= (price or 0) < math.inf):
+        raise InputError("--probe and --price must be 0 or more.")
+    file = None if out is None else Path(out).expanduser()
+    if file:
+        refuse_overwrite(file, force)
+        if len(specs) > 1:
+            raise InputError("--out holds one source's answers. Export one source at a time.")
+    sources = open_sources(specs, settings)
+    images = scan(Path(target_dir).expanduser(), settings.cache_dir or default_cache_dir())
+
+    reports = []
+    for source in sources:
+        wanted = source.known(images)
+        missing = np.flatnonzero(~wanted)
+        wanted[missing if fill else missing[: max(0, probe - wanted.sum())]] = True
+        answers = source.ask(images, wanted)
+        remaining = 0 if source.protocol == "saved" else int((~wanted).sum())
+        estimate = _estimate(source, answers.description, remaining, price)
+        reports.append(SourceReport(answers, _examples(answers, images, probe), estimate))
+
+    if file is None:
+        return QueryReport(images, reports, None)
+    if not answers.answered.any():
+        raise InputError("There are no answers to export yet. Pass --all to ask for them.")
+    if remaining:
+        logger.warning(f"{file} lacks {remaining:,} images that were never sent. Pass --all.")
+    return QueryReport(images, reports, export_answers(answers, images, file))
+
+
+def _estimate(source: Source, facts: dict[str, Any], images: int, price: float | None) -> Estimate:
+    calls = math.ceil(images / facts.get("images_per_call", 1))
+    cost = None if price is None else images * price / 1000
+    if not facts.get("seconds_per_image"):
+        return Estimate(images, calls, None, None, cost)
+    seconds = images * facts["seconds_per_image"] / facts["concurrency"]
+    seconds = max(seconds, calls / (source.settings.rate or math.inf))
+    return Estimate(images, calls, round(images * facts["bytes_per_image"]), seconds, cost)
+
+
+def _examples(answers: Answers, images: ImageSet, count: int) -> list[dict[str, Any]]:
+    examples = []
+    for row in np.flatnonzero(answers.answered)[:count].tolist():
+        scores = answers.probabilities()[row]
+        best = [column for column in np.argsort(-scores) if answers.seen[row, column]]
+        named = {answers.classes[at]: float(scores[at]) for at in best[:_EXAMPLE_CLASSES]}
+        path = images.file(row).relative_to(images.root).as_posix()
+        examples.append({"path": path, "scores": named})
+    return examples

@@ -1,0 +1,76 @@
+"""How a black box is asked, and how its answers are read."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from bbda.settings.base import Settings, option
+
+Scale = Literal[
+    "auto",
+    "probability",
+    "percent",
+    "logit",
+    "log-probability",
+    "independent",
+    "independent-percent",
+]
+
+
+def _option(default: Any, help: str, **limits: float) -> Any:
+    return option(default, help, group="The black box", **limits)
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuerySettings(Settings):
+    """No field holds a secret, so settings are safe to save. A TOML description may set any."""
+
+    protocol: str | None = _option(
+        None, "A built-in protocol or a TOML description. Default: from the URL, else hf."
+    )
+    classes: tuple[str, ...] = _option(
+        (), "Your classes, as a,b,c or a file. They name a bare vector, or restrict named answers."
+    )
+    class_map: Path | None = _option(
+        None, "A CSV of label,class that merges the API's labels into your classes."
+    )
+    scale: Scale = _option("auto", "What the scores are. auto settles it once from all answers.")
+    top_k: int | None = _option(
+        None, "Classes to ask for; 0 leaves the option out. Default: all.", at_least=0
+    )
+    api_model: str | None = _option(None, "The model to name in requests, where the API needs one.")
+    model_version: str | None = _option(
+        None, "Use only this version's answers. Change it when the model behind the API changes."
+    )
+    api_key_env: str | None = _option(
+        None, "The environment variable that holds the key. Default: BBDA_API_KEY."
+    )
+    concurrency: int | None = _option(
+        None, "Calls at once. Default: 8, or 1 for a Python callable.", at_least=1, at_most=512
+    )
+    images_per_call: int | None = _option(
+        None, "For APIs that take several. Default: the protocol's.", at_least=1, at_most=1024
+    )
+    rate: float | None = _option(None, "The most calls a second.", above=0)
+    timeout: float = _option(60.0, "Seconds to wait for one reply.", above=0)
+    retries: int = _option(10, "Further tries after a passing failure.", at_least=0, at_most=100)
+    max_upload_side: int = _option(
+        1024, "Longer images are scaled down to this many pixels for upload.", at_least=16
+    )
+    max_reply_mb: float = _option(32.0, "Larger replies are refused.", above=0, at_most=4096)
+    cache_dir: Path | None = option(None, "Where answers and features are kept.")
+
+    def __post_init__(self) -> None:
+        for name in ("protocol", "classes"):
+            if isinstance(getattr(self, name), Path):
+                object.__setattr__(self, name, str(getattr(self, name)))
+        super().__post_init__()
+
+    def chosen_query_options(self) -> dict[str, Any]:
+        """The options of this class, not of a subclass, that differ from their defaults."""
+        return {
+            field.name: getattr(self, field.name)
+            for field in dataclasses.fields(QuerySettings)
+            if getattr(self, field.name) != field.default
+        }

@@ -1,0 +1,49 @@
+"""Writes answers as a file of saved answers, which can stand in for the black box."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from bbda.images import ImageSet
+from bbda.sources.answers import Answers
+from bbda.sources.saved_files import JSON_LINES_SUFFIXES
+from bbda.storage import replacing
+from bbda.tables import path_cell, text_cell, write_table
+
+
+def export_answers(answers: Answers, images: ImageSet, file: Path) -> int:
+    """Write JSON Lines or wide CSV, by the suffix; returns the number of rows.
+
+    Scores are probabilities over the user's classes. Unseen classes are left out.
+    """
+    rows = [
+        (path, row)
+        for path, row in zip(images.paths, images.rows.tolist(), strict=True)
+        if answers.answered[row]
+    ]
+    if file.suffix.lower() in JSON_LINES_SUFFIXES:
+        with replacing(file) as scratch, scratch.open("w", encoding="utf-8") as text:
+            for path, row in rows:
+                scores = {name: float(score) for name, score in _seen(answers, row)}
+                answer = {"label": next(iter(scores))} if answers.label_only else {"scores": scores}
+                text.write(json.dumps({"path": path} | answer) + "\n")
+    elif answers.label_only:
+        labelled = ((path, next(_seen(answers, row))[0]) for path, row in rows)
+        cells = ([path_cell(path), text_cell(label)] for path, label in labelled)
+        write_table(file, ["path", "label"], cells)
+    else:
+        blank = dict.fromkeys(answers.classes, "")
+        cells = (
+            [path_cell(path), *(blank | dict(_seen(answers, row))).values()] for path, row in rows
+        )
+        write_table(file, ["path", *answers.classes], cells)
+    return len(rows)
+
+
+def _seen(answers: Answers, row: int) -> Iterator[tuple[str, str]]:
+    columns = np.flatnonzero(answers.seen[row])
+    scores = answers.probabilities()[row, columns].tolist()
+    names = (answers.classes[column] for column in columns.tolist())
+    return zip(names, map("{:.7g}".format, scores), strict=True)

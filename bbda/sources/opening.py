@@ -1,0 +1,87 @@
+"""From what the user names as a source to a `Source`. Nothing is called yet."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from bbda.errors import InputError
+from bbda.settings.querying import QuerySettings
+from bbda.sources.description import describe, own_settings, read_toml
+from bbda.sources.saved import SavedAnswers
+from bbda.sources.source import Source
+
+SourceSpec = str | Path | Callable[..., Any]
+"""A URL, `python:module:function`, a callable, a TOML description or a file of saved answers."""
+
+_URL = re.compile(r"https?://", re.IGNORECASE)
+
+
+def open_sources(specs: Sequence[SourceSpec], settings: QuerySettings) -> list[Source]:
+    """Check each source's description, files and keys, so that a mistake costs nothing."""
+    if not specs:
+        raise InputError("Name a black box with --source-api.")
+    key_hosts: dict[str, str] = {}
+    return [_open(spec, settings, key_hosts) for spec in specs]
+
+
+def _open(spec: SourceSpec, settings: QuerySettings, key_hosts: dict[str, str]) -> Source:
+    written: dict[str, Any] = {}
+    origin = "The options"
+    if _is_toml(spec):
+        origin, written = str(spec), read_toml(Path(str(spec)).expanduser())
+        spec = written.pop("url", None) or written.pop("source", None)
+        if not isinstance(spec, str):
+            raise InputError(f'{origin} names no black box. Add url = "https://...".')
+    if isinstance(spec, str) and _URL.match(spec.strip()):
+        if not written and _is_toml(settings.protocol):
+            origin = str(settings.protocol)
+            written = {"request": {}} | read_toml(Path(origin).expanduser())
+            written.pop("url", None)
+        return _open_endpoint(spec.strip(), written, settings, origin, key_hosts)
+
+    settings = own_settings(written, settings, origin)
+    if callable(spec) or str(spec).startswith("python:"):
+        from bbda.sources.function import Function, import_callable
+        from bbda.sources.live import LiveSource
+
+        if callable(spec):
+            return LiveSource(Function(spec, settings), settings)
+        return LiveSource(Function(import_callable(str(spec)), settings, str(spec)), settings)
+    if not isinstance(spec, str | Path):
+        raise InputError(f"A source cannot be a {type(spec).__name__}.")
+    if not Path(spec).expanduser().is_file():
+        # A mistyped URL may hold a key.
+        shown = re.sub(r"\?.*|[^/]*:[^/]*@", "", str(spec))
+        raise InputError(
+            f"There is no file {shown}. A source is an http(s):// URL, python:module:function, "
+            "a TOML description or a file of saved answers."
+        )
+    return SavedAnswers(Path(spec).expanduser(), settings)
+
+
+def _open_endpoint(
+    url: str,
+    written: dict[str, Any],
+    settings: QuerySettings,
+    origin: str,
+    key_hosts: dict[str, str],
+) -> Source:
+    from bbda.sources.endpoint import Endpoint  # aiohttp takes a while to import
+    from bbda.sources.live import LiveSource
+
+    description = describe(url, written, settings, origin)
+    endpoint = Endpoint(url, description)
+    variable, host = endpoint.connection.key_variable, str(endpoint.connection.url.origin())
+    is_own_choice = variable in (written.get("api_key_env"), description.transport.vendor_key_env)
+    if variable and not is_own_choice and key_hosts.setdefault(variable, host) != host:
+        raise InputError(
+            f"The key in {variable} would go to two hosts. Describe each source in a TOML file "
+            "with an api_key_env of its own."
+        )
+    return LiveSource(endpoint, description.settings)
+
+
+def _is_toml(spec: object) -> bool:
+    is_text = isinstance(spec, str | Path)
+    return is_text and str(spec).lower().endswith(".toml") and not _URL.match(str(spec))
