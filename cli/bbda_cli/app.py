@@ -8,13 +8,15 @@ import typer
 
 import bbda
 from bbda_cli import configuration, display
-from bbda_cli.commands import doctor
+from bbda_cli.commands import cache, doctor, query
 
 EXIT_INTERRUPTED = 130
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 # Register a command with: app.command("name")(module.function)
+app.command("cache")(cache.cache)
 app.command("doctor")(doctor.doctor)
+app.command("query")(query.query)
 
 
 def _show_version(wanted: bool) -> None:
