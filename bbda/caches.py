@@ -2,10 +2,10 @@
 
 import hashlib
 import logging
-import shutil
 import sqlite3
+import time
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
@@ -18,33 +18,42 @@ RECOMPUTABLE_KINDS = ("features", "pixels", "files")
 KINDS = ("answers", *RECOMPUTABLE_KINDS)
 """The cache's subfolders. Answers were paid for, so they are cleared only when named."""
 
+_ANSWER_FILES = ("*/answers.log", "*/source.json", "*.alias")
 # Part of every store's name, so that versions of bbda never read each other's stores.
 _FORMAT_VERSION = 1
 _KEYS_PER_QUERY = 256
 _LOCK_WAIT_SECONDS = 60
+_SECONDS_BETWEEN_WRITES = 1
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
 
 
 def cache_sizes(cache_dir: Path) -> dict[str, int]:
     """Bytes in the cache, by kind."""
-    sizes = dict.fromkeys(KINDS, 0)
-    for kind in KINDS:
-        for file in (cache_dir / kind).rglob("*"):
-            with suppress(FileNotFoundError):  # a run in progress removes its journals
-                sizes[kind] += file.stat().st_size if file.is_file() else 0
-    return sizes
+    return {kind: sum(_file_sizes(cache_dir, kind).values()) for kind in KINDS}
 
 
-def clear_cache(cache_dir: Path, kinds: Sequence[str] = RECOMPUTABLE_KINDS) -> None:
-    """Delete the named kinds, and nothing else in `cache_dir`."""
+def clear_cache(cache_dir: Path, kinds: Sequence[str] = RECOMPUTABLE_KINDS) -> int:
+    """Delete the named kinds, and return the number of bytes freed."""
+    sizes: dict[Path, int] = {}
     for kind in kinds:
         if kind not in KINDS:
             raise InputError(
                 f"The cache holds {', '.join(KINDS)}, not {kind!r}.{suggestion(kind, KINDS)}"
             )
-    for kind in kinds:
-        with suppress(FileNotFoundError):
-            shutil.rmtree(cache_dir / kind)
+        sizes |= _file_sizes(cache_dir, kind)
+    for file in sizes:
+        file.unlink(missing_ok=True)
+    return sum(sizes.values())
+
+
+def _file_sizes(cache_dir: Path, kind: str) -> dict[Path, int]:
+    # Only bbda's own files: `--cache-dir .` may well hold a `features` folder of the user's.
+    sizes = {}
+    for pattern in _ANSWER_FILES if kind == "answers" else ("bbda-*",):
+        for file in (cache_dir / kind).glob(pattern):
+            with suppress(FileNotFoundError):  # a run in progress removes its journals
+                sizes[file] = file.stat().st_size
+    return sizes
 
 
 class Store:
@@ -90,6 +99,25 @@ class Store:
                 with closing(self._connect(self.file)) as database, database:
                     database.executemany("INSERT OR REPLACE INTO store VALUES (?, ?, ?)", rows)
                 return
+
+    @contextmanager
+    def writing(self) -> Iterator[Callable[[Mapping[str, bytes]], None]]:
+        """Yield a `write` that gathers values, saving them every second and on any exit."""
+        unsaved: dict[str, bytes] = {}
+        saved_at = time.monotonic()
+
+        def gather(values: Mapping[str, bytes]) -> None:
+            nonlocal saved_at
+            unsaved.update(values)
+            if time.monotonic() - saved_at >= _SECONDS_BETWEEN_WRITES:
+                self.write(unsaved)
+                unsaved.clear()
+                saved_at = time.monotonic()
+
+        try:
+            yield gather
+        finally:
+            self.write(unsaved)
 
     @staticmethod
     def _connect(file: Path) -> sqlite3.Connection:

@@ -1,31 +1,30 @@
-"""Decoding many images of a set, with a memory of those that failed."""
+"""Decoding many images of a set on every core, with a memory of those that failed."""
 
-import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
+from queue import SimpleQueue
+from typing import TypeVar
 
 import numpy as np
 import PIL
 
+from bbda import progress
 from bbda.caches import Store
-from bbda.images import formats
-from bbda.images.decoding import UnreadableImage
+from bbda.images import formats, workers
 from bbda.images.image_set import ImageSet
 from bbda.images.preprocessing import Preprocessing
+from bbda.images.threads import chunks, core_count, threaded_map
 
+Result = TypeVar("Result")
 
-@dataclass(frozen=True)
-class Batch:
-    """The images of a batch that could be decoded: `pixels[k]` is image `indices[k]`."""
-
-    indices: list[int]
-    pixels: np.ndarray
-    attempted: int
+# Below either figure, threads finish before processes would repay their start.
+_MIN_CORES_FOR_PROCESSES = 4
+_MIN_IMAGES_FOR_PROCESSES = 512
 
 
 class BatchDecoder:
-    """Decodes images by index, from any thread, and collects why some cannot be used.
+    """Decodes images by index and collects why some cannot be used.
 
     Attributes:
         failures: The reason for each image that failed, in this run or an earlier one.
@@ -46,23 +45,47 @@ class BatchDecoder:
             self.failures[indices[position]] = reason.decode()
         return [index for index in indices if index not in self.failures]
 
-    def decode(self, indices: Sequence[int]) -> Batch:
-        found = {i: pixels for i in indices if (pixels := self._pixels(i)) is not None}
-        size = self._preprocessing.size
-        pixels = np.array(list(found.values()), dtype=np.uint8).reshape(-1, size, size, 3)
-        return Batch(list(found), pixels, len(indices))
+    def map(
+        self,
+        work: Callable[[np.ndarray], Result],
+        indices: Sequence[int],
+        batch_size: int,
+        description: str,
+    ) -> Generator[tuple[list[int], Result], None, None]:
+        """For each batch in turn: the indices that decoded, and `work` of their pixels.
 
-    def _pixels(self, index: int) -> np.ndarray | None:
-        digest = self._images.digests[index]
-        try:
-            content = self._images.file(index).read_bytes()
-            # Results are cached under the digest, so they must come from exactly those bytes.
-            if hashlib.sha256(content).hexdigest() == digest:
-                return self._preprocessing.pixels(content)
-            self.failures[index] = "the file changed during the run"
-        except OSError as error:
-            self.failures[index] = formats.access_problem(error)
-        except UnreadableImage as error:
-            self.failures[index] = str(error)
-            self._store.write({digest: str(error).encode()})
-        return None
+        `work` takes uint8 (m, S, S, 3), where m may be 0, and runs in several threads at once.
+        """
+        cores = core_count()
+        decoders = SimpleQueue[Callable[..., tuple[np.ndarray, list[workers.Failure]]]]()
+
+        def run(batch: Sequence[int]) -> tuple[list[int], Result]:
+            files = [(str(self._images.file(i)), self._images.digests[i]) for i in batch]
+            decode = decoders.get()
+            try:
+                pixels, failures = decode(files, self._preprocessing)
+            finally:
+                decoders.put(decode)
+            self._note(batch, failures)
+            return [index for index in batch if index not in self.failures], work(pixels)
+
+        is_large = cores >= _MIN_CORES_FOR_PROCESSES and len(indices) >= _MIN_IMAGES_FOR_PROCESSES
+        with ExitStack() as stack:
+            for _ in range(cores):
+                place = stack.enter_context(closing(workers.Worker())) if is_large else workers
+                decoders.put(place.decode_files)
+            advance = stack.enter_context(progress.track(description, len(indices)))
+            # Spare threads keep the processes decoding while others wait for `work`.
+            results = threaded_map(run, chunks(indices, batch_size), cores * (2 if is_large else 1))
+            stack.enter_context(closing(results))
+            for batch, result in zip(chunks(indices, batch_size), results, strict=True):
+                yield result
+                advance(len(batch))
+
+    def _note(self, batch: Sequence[int], failures: list[workers.Failure]) -> None:
+        lasting = {}
+        for position, reason, is_due_to_content in failures:
+            self.failures[batch[position]] = reason
+            if is_due_to_content:
+                lasting[self._images.digests[batch[position]]] = reason.encode()
+        self._store.write(lasting)

@@ -1,6 +1,7 @@
 """The one decoder, shared by querying, training and prediction."""
 
 import io
+import struct
 import warnings
 from pathlib import Path
 
@@ -73,7 +74,11 @@ def _load(image: Image.Image, min_side: int | None) -> Image.Image:
 def _upright_transpose(image: Image.Image) -> Image.Transpose | None:
     try:
         return _UPRIGHT_BY_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except (SyntaxError, ValueError):  # damaged metadata; viewers still show the pixels
+    except (
+        SyntaxError,
+        ValueError,
+        struct.error,
+    ):  # damaged metadata; viewers still show the pixels
         return None
 
 

@@ -11,7 +11,6 @@ from bbda.caches import Store
 from bbda.images.threads import chunks, threaded_map
 
 _FILES_PER_TASK = 32
-_FILES_PER_WRITE = 4096
 # Reading a smaller file costs about as much as looking its hash up.
 _MIN_REMEMBERED_BYTES = 16_384
 # File times are as coarse as two seconds (FAT), so a fresher file could change again unnoticed.
@@ -30,10 +29,10 @@ def hash_files(
     root: Path, stamps: dict[str, str | None], cache_dir: Path | None
 ) -> tuple[dict[str, str], dict[str, OSError]]:
     """SHA-256 by path for the files in `stamps`, and the errors of those that cannot be read."""
-    store = Store(cache_dir, "files", "digests", os.fsencode(root))
-    stamped = [path for path, stamp in stamps.items() if stamp]
-    keys = [f"{path}\n{stamps[path]}" for path in stamped]
-    digests = {stamped[position]: digest.hex() for position, digest in store.read(keys)}
+    store = Store(cache_dir, "files", "sha256", os.fsencode(root))
+    keys = {path: f"{path}\n{stamp}" for path, stamp in sorted(stamps.items()) if stamp}
+    stamped = list(keys)
+    digests = {stamped[i]: digest.decode() for i, digest in store.read(list(keys.values()))}
     errors: dict[str, OSError] = {}
 
     def hash_each(paths: Sequence[str]) -> dict[str, str]:
@@ -50,18 +49,9 @@ def hash_files(
         return found
 
     new = [path for path in stamps if path not in digests]
-    unsaved: dict[str, bytes] = {}
-    with progress.track("Reading files", len(new)) as advance:
+    with progress.track("Reading files", len(new)) as advance, store.writing() as save:
         for found in threaded_map(hash_each, chunks(new, _FILES_PER_TASK)):
             digests |= found
-            unsaved |= {
-                f"{path}\n{stamps[path]}": bytes.fromhex(digest)
-                for path, digest in found.items()
-                if stamps[path]
-            }
-            if len(unsaved) >= _FILES_PER_WRITE:
-                store.write(unsaved)
-                unsaved = {}
+            save({keys[path]: found[path].encode() for path in found if path in keys})
             advance(len(found))
-    store.write(unsaved)
     return digests, errors

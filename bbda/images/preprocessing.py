@@ -31,4 +31,6 @@ class Preprocessing:
     def pixels(self, file: Path | bytes) -> np.ndarray:
         """The encoder's input for one image: uint8 (size, size, 3)."""
         image = decode(file, min_side=self.size)
-        return np.array(image.resize((self.size, self.size), Image.Resampling.BICUBIC))
+        return np.array(
+            image.resize((self.size, self.size), Image.Resampling.BICUBIC, reducing_gap=3)
+        )

@@ -1,8 +1,8 @@
-"""Running work that releases the GIL (hashing, decoding, inference) on every core."""
+"""Running work that releases the GIL (hashing, decoding) on every core."""
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -25,7 +25,7 @@ def chunks(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
 
 def threaded_map(
     work: Callable[[Item], Result], items: Iterable[Item], threads: int | None = None
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """Like `map`, in threads. It works only a little ahead, so memory stays bounded."""
     threads = threads or core_count()
     pending: deque[Future[Result]] = deque()

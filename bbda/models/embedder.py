@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from bbda.models.devices import compute_dtype
-from bbda.models.encoder import Encoder
+from bbda.models.encoder import SMALL_CNN, Encoder
 from bbda.models.inference import frozen_copy
 
-# On the CPU one photo keeps the matrix units full while its activations still fit in the cache.
-_PIXELS_PER_PASS = {"cpu": 224**2, "cuda": 128 * 224**2}
+_PIXELS_PER_GPU_PASS = 64 * 224**2
+_DIGITS_PER_CPU_PASS = 64
 
 
 class Embedder:
@@ -28,9 +28,7 @@ class Embedder:
     def __init__(self, encoder: Encoder, device: torch.device) -> None:
         self.device = device
         self.dtype = compute_dtype(device)
-        self.images_per_pass = max(
-            1, _PIXELS_PER_PASS[device.type] // encoder.preprocessing.size**2
-        )
+        self.images_per_pass = _images_per_pass(encoder, device)
         self._encoder = frozen_copy(encoder, device, self.dtype)
         threads = torch.get_num_threads()
         self._workers = ThreadPoolExecutor(
@@ -52,6 +50,14 @@ class Embedder:
         is_mixed = self.dtype != torch.float32
         with torch.inference_mode(), torch.autocast(self.device.type, self.dtype, is_mixed):
             return self._encoder(pixels)[:count].float()
+
+
+def _images_per_pass(encoder: Encoder, device: torch.device) -> int:
+    if device.type == "cuda":
+        return max(1, _PIXELS_PER_GPU_PASS // encoder.preprocessing.size**2)
+    # One photo keeps a core's matrix units full while its activations still fit in the cache.
+    # Batched attention would also round differently from one position in the batch to the next.
+    return _DIGITS_PER_CPU_PASS if encoder.backbone == SMALL_CNN else 1
 
 
 def _use_one_core(default_threads: int) -> None:

@@ -1,52 +1,60 @@
-"""Embedding a set of images, once."""
+"""Embedding a set of images, each image once: features are cached by content."""
 
 import hashlib
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bbda import progress
 from bbda.caches import Store
 from bbda.images import ImageSet
 from bbda.images.batches import BatchDecoder
-from bbda.images.threads import threaded_map
 from bbda.models.devices import compute_dtype
+from bbda.models.embedder import Embedder
 from bbda.models.encoder import Encoder
 
+__all__ = ["Embedder", "embed"]
 
-class Embedder:
-    def __init__(self, encoder: Encoder, device: torch.device) -> None:
-        self.encoder, self.device = encoder.to(device).eval(), device
-
-    @torch.no_grad()
-    def __call__(self, pixels: Tensor) -> Tensor:
-        dtype = compute_dtype(self.device)
-        with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
-            return self.encoder(pixels.to(self.device)).float()
+_MIN_BATCH, _MAX_BATCH = 4, 256
 
 
 def embed(
     encoder: Encoder, images: ImageSet, device: torch.device, cache_dir: Path | None
 ) -> tuple[Tensor, dict[int, str]]:
+    """Float32 features (len(images), D) on the CPU, and the reason for each image that failed.
+
+    The rows of failed images are zero. `encoder` is left as it is.
+    """
+    identity = _identity(encoder, device) if cache_dir else None
+    store = Store(cache_dir, "features", identity)
+    features = np.zeros((len(images), encoder.feature_size), dtype=np.float32)
+    missing = np.ones(len(images), dtype=bool)
+    for index, value in store.read(images.digests):
+        features[index] = np.frombuffer(value, dtype=np.float32)
+        missing[index] = False
+
+    decoder = BatchDecoder(images, encoder.preprocessing, cache_dir)
+    if todo := decoder.worth_trying(np.flatnonzero(missing).tolist()):
+        embedder = Embedder(encoder, device)
+        batches = decoder.map(
+            lambda pixels: embedder(torch.from_numpy(pixels)).cpu().numpy(),
+            todo,
+            min(max(embedder.images_per_pass, _MIN_BATCH), _MAX_BATCH),
+            "Embedding",
+        )
+        with store.writing() as save, closing(batches):
+            for indices, rows in batches:
+                features[indices] = rows
+                save({images.digests[index]: features[index].tobytes() for index in indices})
+    return torch.from_numpy(features), decoder.failures
+
+
+def _identity(encoder: Encoder, device: torch.device) -> tuple[object, ...]:
+    """Everything besides the image that its features depend on."""
     weights = hashlib.sha256()
     for weight in encoder.state_dict().values():
-        weights.update(weight.cpu().contiguous().numpy())
-    store = Store(cache_dir, "features", weights.hexdigest(), encoder.preprocessing, device.type)
-    features = np.zeros((len(images), encoder.feature_size), np.float32)
-    missing = np.ones(len(images), bool)
-    for index, value in store.read(images.digests):
-        features[index], missing[index] = np.frombuffer(value, np.float32), False
-    decoder = BatchDecoder(images, encoder.preprocessing, cache_dir)
-    todo = decoder.worth_trying(np.flatnonzero(missing).tolist())
-    embedder = Embedder(encoder, device)
-    with progress.track("Embedding", len(todo)) as advance:
-        for batch in threaded_map(
-            decoder.decode, (todo[i : i + 16] for i in range(0, len(todo), 16))
-        ):
-            if batch.indices:
-                features[batch.indices] = embedder(torch.from_numpy(batch.pixels)).cpu().numpy()
-                store.write({images.digests[i]: features[i].tobytes() for i in batch.indices})
-            advance(len(batch.indices))
-    return torch.from_numpy(features), decoder.failures
+        weights.update(weight.cpu().flatten().view(torch.uint8).numpy().data)
+    precision = (device.type, compute_dtype(device))
+    return encoder.backbone, weights.hexdigest(), encoder.preprocessing, precision

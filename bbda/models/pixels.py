@@ -1,16 +1,17 @@
 """The pixel cache: every image decoded and resized once, for training end to end.
 
 Each set of images has one flat array file. An index by content holds every image's checksum and
-its latest place, so a changed folder copies the images it shares with an earlier one.
+a place that has it, so a changed folder copies the images it shares with an earlier one.
 """
 
 import errno
 import hashlib
+import os
 import struct
 import tempfile
 import zlib
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
@@ -18,12 +19,10 @@ from typing import BinaryIO
 import numpy as np
 from filelock import FileLock
 
-from bbda import progress
 from bbda.caches import Store
 from bbda.errors import BbdaError
 from bbda.images import ImageSet, Preprocessing
 from bbda.images.batches import BatchDecoder
-from bbda.images.threads import chunks, threaded_map
 
 # Photos are kept a little larger than the input, as in "resize to 256, crop 224".
 _PHOTO_MARGIN = 256 / 224
@@ -78,18 +77,18 @@ class _ArrayFile:
         with self.path(self.id).open("r+b") as file:
             file.truncate(len(self.digests) * self.row_bytes)
             todo = decoder.worth_trying(self._reuse_rows(file))
-            with progress.track("Decoding", len(todo)) as advance:
-                for batch in threaded_map(decoder.decode, chunks(todo, _IMAGES_PER_TASK)):
-                    rows = zip(batch.indices, map(np.ndarray.tobytes, batch.pixels), strict=True)
-                    self.index.write({self.digests[i]: self._put(file, i, row) for i, row in rows})
-                    advance(batch.attempted)
+            batches = decoder.map(np.asarray, todo, _IMAGES_PER_TASK, "Decoding")
+            with self.index.writing() as save, closing(batches):
+                for indices, pixels in batches:
+                    for index, image in zip(indices, pixels, strict=True):
+                        save({self.digests[index]: self._put(file, index, image.tobytes())})
             return np.memmap(file, np.uint8, mode="c", shape=self.shape)
 
     def _reuse_rows(self, file: BinaryIO) -> list[int]:
         """Check this file's rows, copy those that other files have, and list the rest."""
         missing = np.ones(len(self.digests), dtype=bool)
         moved: dict[str, bytes] = {}
-        rows_taken = Counter[bytes]()
+        outgrown = Counter[Path]()
         for index, place in self.index.read(self.digests):
             checksum, array_id, row = _PLACE.unpack(place)
             if zlib.crc32(self._get(file, index)) == checksum:
@@ -97,15 +96,18 @@ class _ArrayFile:
                 continue
             with suppress(FileNotFoundError), self.path(array_id).open("rb") as other:
                 if zlib.crc32(pixels := self._get(other, row)) == checksum:
-                    moved[self.digests[index]] = self._put(file, index, pixels)
+                    new_place = self._put(file, index, pixels)
                     missing[index] = False
-                    rows_taken[array_id] += 1
+                    other_rows = other.seek(0, os.SEEK_END) // self.row_bytes
+                    if other_rows <= len(self.digests):
+                        moved[self.digests[index]] = new_place
+                        outgrown[self.path(array_id)] += 1
         self.index.write(moved)
-        # Drop files that mostly moved here, or a changing folder would leave a copy each time.
-        for array_id, count in rows_taken.items():
+        # Drop files that mostly moved here, or a growing folder would leave a copy each time.
+        for path, count in outgrown.items():
             with suppress(OSError):
-                if count * self.row_bytes > self.path(array_id).stat().st_size / 2:
-                    self.path(array_id).unlink()
+                if count * self.row_bytes > path.stat().st_size / 2:
+                    path.unlink()
         return np.flatnonzero(missing).tolist()
 
     def _get(self, file: BinaryIO, row: int) -> bytes:

@@ -32,8 +32,8 @@ class FusedLinear(nn.Module):
         super().__init__()
         self.activation = activation
         self.is_packed = uses_onednn(weight.device)
-        self.bias = None if bias is None else bias.to(dtype)
-        self.weight = weight.to(dtype).contiguous()
+        self.bias = None if bias is None else bias.detach().to(dtype)
+        self.weight = weight.detach().to(dtype).contiguous()
         if self.is_packed:
             self.weight = _onednn._reorder_linear_weight(self.weight, _TYPICAL_ROWS)
 

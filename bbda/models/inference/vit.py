@@ -62,6 +62,9 @@ class FusedBlock(nn.Module):
 
 def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     if query.is_cpu and key.shape[2] <= _MAX_TOKENS_UNTILED:
+        # Softmax ignores a shift common to all keys. Removing one keeps the scores small, and so
+        # precise in bfloat16.
+        key = key - key[:, :, :1]
         return (query @ key.mT).softmax(dim=-1) @ value
     return functional.scaled_dot_product_attention(query, key, value, scale=1.0)
 

@@ -1,0 +1,40 @@
+"""`bbda cache`."""
+
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from bbda_cli import display, options
+
+
+def cache(
+    kinds: Annotated[
+        list[str] | None,
+        typer.Argument(help="What --clear deletes: features, pixels, files or answers."),
+    ] = None,
+    clear: Annotated[
+        bool,
+        typer.Option(
+            "--clear", help="Delete what can be computed again. Answers go only if you name them."
+        ),
+    ] = False,
+    cache_dir: options.CacheDir = None,
+    json: options.Json = False,
+) -> None:
+    """Show the size of the cache, or clear it."""
+    from bbda.caches import RECOMPUTABLE_KINDS, cache_sizes, clear_cache
+    from bbda.errors import InputError
+    from bbda.storage import default_cache_dir
+
+    if kinds and not clear:
+        raise InputError("To delete from the cache, pass --clear: bbda cache --clear [KINDS].")
+    folder = (cache_dir or default_cache_dir()).expanduser()
+    freed = clear_cache(folder, kinds or RECOMPUTABLE_KINDS) if clear else 0
+    sizes = cache_sizes(folder)
+    if json:
+        display.print_json({"cache_dir": str(folder), "bytes": sizes, "freed_bytes": freed})
+        return
+    display.stdout.print(f"Freed {decimal(freed)} in {folder}" if clear else str(folder))
+    rows = [*sizes.items(), ("total", sum(sizes.values()))]
+    display.print_table(("", ""), [(kind, decimal(size)) for kind, size in rows])
