@@ -12,14 +12,24 @@ _HOMES = {
     "adapt": "bbda.adaptation",
     "load": "bbda.models.model",
     "open_run": "bbda.runs",
+    "evaluate": "bbda.evaluation.evaluating",
+    "export": "bbda.shipping.onnx_export",
+    "report": "bbda.evaluation.report",
+    "review": "bbda.evaluation.review",
+    "serve": "bbda.shipping.server",
     "query": "bbda.querying",
 }
 
 if TYPE_CHECKING:
     from bbda.adaptation import adapt as adapt
+    from bbda.evaluation.evaluating import evaluate as evaluate
+    from bbda.evaluation.report import report as report
+    from bbda.evaluation.review import review as review
     from bbda.models.model import load as load
     from bbda.querying import query as query
     from bbda.runs import open_run as open_run
+    from bbda.shipping.onnx_export import export as export
+    from bbda.shipping.server import serve as serve
 
 __all__ = ["BbdaError", "InputError", "SourceError", *_HOMES]
 

@@ -8,13 +8,18 @@ import typer
 
 import bbda
 from bbda_cli import configuration, display
-from bbda_cli.commands import cache, doctor, query
+from bbda_cli.commands import cache, doctor, evaluate, export, query, report, review, serve
 
 EXIT_INTERRUPTED = 130
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 # Register a command with: app.command("name")(module.function)
 app.command("cache")(cache.cache)
+app.command("eval")(evaluate.evaluate)
+app.command("review")(review.review)
+app.command("report")(report.report)
+app.command("export")(export.export)
+app.command("serve")(serve.serve)
 app.command("doctor")(doctor.doctor)
 app.command("query")(query.query)
 

@@ -1,0 +1,1 @@
+"""Whether a run worked: scores, the verdict, label-free checks, the review and the report."""

@@ -1,0 +1,119 @@
+"""Scoring uploads: decoding in threads, and batching the images of concurrent requests."""
+
+import asyncio
+import hashlib
+import io
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from bbda.errors import InputError
+from bbda.images import UnreadableImage
+from bbda.images.formats import readable_formats
+from bbda.images.threads import core_count
+from bbda.models.model import Model
+from bbda.predictions import Predictions
+
+
+class TooLarge(InputError):
+    """An upload is past one of the server's limits."""
+
+
+class Scored(NamedTuple):
+    probabilities: np.ndarray
+    """(n, K), given that the image is of a known class."""
+    predictions: Predictions
+
+
+class _Job(NamedTuple):
+    pixels: np.ndarray
+    result: asyncio.Future[tuple[np.ndarray, np.ndarray]]
+
+
+class Scorer:
+    """Runs the model on whatever has been decoded, so an idle server adds no wait for a batch."""
+
+    def __init__(
+        self, model: Model, unknown_threshold: float | None, batch_size: int, max_pixels: int
+    ) -> None:
+        self.classes = model.classes
+        self.unknown_threshold = (
+            model.unknown_threshold if unknown_threshold is None else unknown_threshold
+        )
+        self.preprocessing = model.preprocessing
+        self.version = _version(model, self.unknown_threshold)
+        self._model, self._batch_size, self._max_pixels = model, batch_size, max_pixels
+        self._jobs: asyncio.Queue[_Job] = asyncio.Queue()
+        self._decoders = ThreadPoolExecutor(core_count())
+        self._inference = ThreadPoolExecutor(1)
+
+    async def score(self, files: list[bytes]) -> Scored:
+        """Raises InputError for a bad image, before any of `files` joins a batch."""
+        loop = asyncio.get_running_loop()
+        decoded = await loop.run_in_executor(self._decoders, self._decode, files)
+        jobs = [_Job(pixels, loop.create_future()) for pixels in decoded]
+        for job in jobs:
+            self._jobs.put_nowait(job)
+        rows = await asyncio.gather(*(job.result for job in jobs))
+        probabilities, unknown_score = map(np.array, zip(*rows, strict=True))
+        best, top = probabilities.argmax(axis=1), probabilities.max(axis=1)
+        predictions = Predictions(
+            [""] * len(files), self.classes, best, top, unknown_score, self.unknown_threshold
+        )
+        return Scored(probabilities, predictions)
+
+    async def run_batches(self) -> None:
+        """Work until cancelled."""
+        loop = asyncio.get_running_loop()
+        with self._decoders, self._inference:
+            while True:
+                jobs = [await self._jobs.get()]
+                while len(jobs) < self._batch_size and not self._jobs.empty():
+                    jobs.append(self._jobs.get_nowait())
+                try:
+                    rows = await loop.run_in_executor(self._inference, self._infer, jobs)
+                    for job, row in zip(jobs, rows, strict=True):
+                        if not job.result.done():
+                            job.result.set_result(row)
+                except Exception as error:  # out of memory, say: fail this batch and carry on
+                    for job in jobs:
+                        if not job.result.done():
+                            job.result.set_exception(error)
+
+    def _infer(self, jobs: list[_Job]) -> list[tuple[np.ndarray, np.ndarray]]:
+        pixels = torch.from_numpy(np.stack([job.pixels for job in jobs]))
+        probabilities, unknown_score = self._model.score_pixels(pixels)
+        return list(zip(probabilities.cpu().numpy(), unknown_score.cpu().numpy(), strict=True))
+
+    def _decode(self, files: list[bytes]) -> list[np.ndarray]:
+        decoded = []
+        for position, file in enumerate(files):
+            which = f"Image {position}" if len(files) > 1 else "The image"
+            if _pixel_count(file) > self._max_pixels:
+                raise TooLarge(f"{which} is over the limit of {self._max_pixels:,} pixels.")
+            try:
+                decoded.append(self.preprocessing.pixels(file))
+            except UnreadableImage as error:
+                raise InputError(f"{which} cannot be used: {error}.") from error
+        return decoded
+
+
+def _pixel_count(file: bytes) -> int:
+    """From the header alone. If that is unreadable, the decoder will say why."""
+    with suppress(Exception), Image.open(io.BytesIO(file), formats=readable_formats()) as image:
+        return image.width * image.height
+    return 0
+
+
+def _version(model: Model, unknown_threshold: float | None) -> str:
+    """A name for everything that the answers depend on."""
+    described = [model.classes, unknown_threshold, model.describe_encoder()]
+    digest = hashlib.sha256(json.dumps(described).encode())
+    for weight in model.state_dict().values():
+        digest.update(weight.cpu().contiguous().flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()[:16]

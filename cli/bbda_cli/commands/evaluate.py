@@ -1,0 +1,66 @@
+"""`bbda eval`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import bbda
+from bbda_cli import display
+from bbda_cli.options import CacheDir, Device, Json, LatestRun, UnknownThreshold
+
+if TYPE_CHECKING:
+    from bbda.evaluation.comparison import Evaluation
+
+Labels = Annotated[
+    Path | None,
+    typer.Option(help="A CSV of path,label, or a saved review. Default: the class subfolders."),
+]
+AssumeRandom = Annotated[
+    bool, typer.Option("--assume-random", help="The labelled images were drawn at random.")
+]
+
+_VERDICT_STYLES = {"better": "bold green", "worse": "bold red", "undecided": "bold yellow"}
+
+
+def evaluate(
+    run: LatestRun = None,
+    data: Annotated[
+        Path | None, typer.Option(help="Score these images in place of the run's own.")
+    ] = None,
+    labels: Labels = None,
+    unknown_threshold: UnknownThreshold = None,
+    assume_random: AssumeRandom = False,
+    per_class: Annotated[bool, typer.Option("--per-class", help="List every class.")] = False,
+    device: Device = "auto",
+    cache_dir: CacheDir = None,
+    as_json: Json = False,
+) -> None:
+    """Score a run against true labels, beside its source, and say which is better."""
+    evaluation = bbda.evaluate(
+        run,
+        data,
+        labels,
+        unknown_threshold=unknown_threshold,
+        assume_random=assume_random,
+        device=device,
+        cache_dir=cache_dir,
+    )
+    show_evaluation(evaluation, as_json, per_class)
+
+
+def show_evaluation(evaluation: "Evaluation", as_json: bool, per_class: bool = False) -> None:
+    if as_json:
+        display.print_json(evaluation.to_dict())
+        return
+    if columns := evaluation.score_columns():
+        rows = evaluation.score_rows()
+        if per_class:
+            rows += [[""], *evaluation.class_rows()]
+        display.print_table(["", *columns], rows)
+        display.stdout.print()
+    if verdict := evaluation.verdict:
+        display.stdout.print(f"Verdict: {verdict}", style=_VERDICT_STYLES[verdict])
+    display.stdout.print(evaluation.describe_gain())
+    for note in evaluation.notes:
+        display.stdout.print(note, style="dim")

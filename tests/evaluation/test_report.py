@@ -1,0 +1,80 @@
+import re
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import bbda
+from bbda.evaluation.report import write_report
+from tests.evaluation.made_runs import improved_run, make_run, write_labels
+
+
+def sections(file):
+    return set(re.findall(r'<section[^>]* id="([\w-]+)"', file.read_text()))
+
+
+def test_every_part_is_drawn_offline_and_names_stay_text(cli, open_page, tmp_path):
+    classes = ["<img src=x onerror=alert(1)>", '"><svg onload=alert(2)>', "{{ 猫 }}" + "w" * 100]
+    truth = np.arange(100) % 5
+    adapted = truth.clip(max=3)
+    source = np.where(np.arange(100) < 40, 1, adapted)
+    run = make_run(tmp_path, truth, adapted, source, classes, universal=True)
+    assert cli("report", run.folder, "--json").json == {"report": str(run.folder / "report.html")}
+    assert sections(run.folder / "report.html") == {
+        *("verdict", "checks", "changed", "map", "counts", "per-class", "confusion", "unsure"),
+        *("unknown-scores", "new-classes", "training"),
+    }
+    page = open_page(run.folder / "report.html")
+    assert "better than the source" in page.inner_text("#verdict")
+    assert all(name in page.inner_text("#counts") for name in classes)
+    groups = page.locator("#new-classes h3").all_inner_texts()
+    assert groups == ["Group 1 20 image(s)", "Group 2 20 image(s)"]
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [24] * 64
+    for width in (1280, 420):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_scores_appear_only_with_labels_that_support_them(run, tmp_path):
+    assert "95.0%" in bbda.report(run).read_text()
+    assert "Mean class" not in write_report(run).read_text()
+    page = bbda.report(run, write_labels(tmp_path / "review.csv", bbda.review(run).paths))
+    assert "better than the source" in page.read_text()
+    assert "Mean class" not in page.read_text() and "confusion" not in sections(page)
+
+
+def test_a_collapse_heads_the_page(tmp_path):
+    truth = np.arange(60) % 3
+    run = make_run(tmp_path, truth, truth * 0, truth, files=False)
+    assert "collapsed" in sections(write_report(run))
+
+
+def test_a_second_report_needs_no_image_file(tmp_path):
+    run = improved_run(tmp_path)
+    first = write_report(run).read_text()
+    shutil.rmtree(run.target_dir)
+    assert write_report(run).read_text() == first and "data:image/jpeg" in first
+
+
+def test_a_file_replaced_since_the_run_is_not_shown(tmp_path, monkeypatch):
+    monkeypatch.setenv("BBDA_CACHE_DIR", str(tmp_path / "cache"))
+    run = make_run(tmp_path, [0, 1], [0, 1], [0, 1])
+    Image.new("RGB", (8, 8)).save(run.target_dir / run.paths[0])
+    assert write_report(run).read_text().count("<img") == 1
+
+
+@pytest.mark.parametrize("source", [[0], [-1], [3]])
+@pytest.mark.parametrize("adapted", [[0], [3]])
+def test_one_image(tmp_path, adapted, source):
+    page = bbda.report(make_run(tmp_path, [0], adapted, source, universal=True))
+    assert "map" in sections(page) and not re.search(r"\bnan\b", page.read_text())
+
+
+def test_a_large_run_of_embeddings_stays_small(tmp_path):
+    random, classes = np.random.default_rng(0), [f"class{number}" for number in range(1000)]
+    truth, source = random.integers(1200, size=(2, 50_000))
+    labels = truth.clip(max=1000), source.clip(max=1000)
+    page = bbda.report(make_run(tmp_path, truth, *labels, classes, universal=True, files=False))
+    assert page.stat().st_size < 1_000_000
+    assert {"confusion", "new-classes"} <= sections(page) and "<img" not in page.read_text()
