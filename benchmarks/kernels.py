@@ -1,6 +1,6 @@
 """Both kernels against eager PyTorch and torch.compile, Python's overhead included.
 
-python -m benchmarks.kernels [--device cuda] [--no-compile]
+python -m benchmarks.kernels [--device cuda] [--graphs] [--no-compile]
 """
 
 import argparse
@@ -55,6 +55,15 @@ CASES = [
 ]
 
 
+def captured(work: Work) -> Work:
+    """As in a training step on a GPU, where a graph takes Python and the launches away."""
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return lambda _inputs_stay_alive=work: graph.replay()
+
+
 def microseconds(works: list[Work]) -> list[float]:
     """The contestants take turns, so that a busy moment does not fall on one of them alone."""
     bursts = [
@@ -72,10 +81,11 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--only", choices=[name for name, *_ in CASES], help="time one operator")
+    parser.add_argument("--graphs", action="store_true", help="replay each call as a CUDA graph")
     arguments = parser.parse_args()
     torch.manual_seed(0)
     for name, make_work, width_name, sizes in CASES:
-        if arguments.only not in (None, name):
+        if arguments.only not in (None, name) or (arguments.graphs and name == "prototype_loss"):
             continue
         baselines = {"Eager": getattr(eager, name)}
         if not arguments.no_compile:
@@ -84,7 +94,7 @@ def main() -> None:
         rows = []
         for size in sizes:
             works = [make_work(operator, *size, arguments.device) for operator in operators]
-            ours, *others = microseconds(works)
+            ours, *others = microseconds([*map(captured, works)] if arguments.graphs else works)
             rows.append([*size, f"{ours:,.1f}", *(f"{t:,.1f} ({t / ours:.1f}×)" for t in others)])
         print(f"`{name}` on {arguments.device}, {torch.get_num_threads()} threads, in µs:\n")
         print_table(["Batch", width_name, "bbda", *baselines], rows)

@@ -22,8 +22,6 @@ BBDA_SHARED T logit(const Assignment& a, T similarity, float peak) {
 
 BBDA_SHARED float column_weight(float column_sum) { return 1.0f / sqrtf(column_sum); }
 
-BBDA_SHARED float row_loss(const RowSummary& row) { return -logf(row.p_scale) - row.mean_logit; }
-
 // One row's share of a column's slope, before column_slope scales the total.
 template <class T>
 BBDA_SHARED T slope_share(T x, T exp_x, const RowSummary& row) {
@@ -35,8 +33,9 @@ BBDA_SHARED float column_slope(float shares, float column_sum, int64_t rows) {
 }
 
 // A column's slope times the upstream gradient, over all ranks.
-BBDA_SHARED float scaled_slope(const Assignment& a, const AssignmentGradient& g, int64_t column) {
-  return g.global_slopes ? g.global_slopes[column] : *g.upstream * a.column_slopes[column];
+BBDA_SHARED float scaled_slope(const Assignment& a, const Upstream& upstream, int64_t column) {
+  if (upstream.global_slopes) return upstream.global_slopes[column];
+  return *upstream.gradient * a.column_slopes[column];
 }
 
 // The gradient of one similarity. The row's constants are gathered first, so that an element

@@ -17,39 +17,43 @@ T* at(Address address) {
 }
 
 // The workspace holds the column sums, the column slopes and the row summaries, in that order.
-Assignment assignment(Address similarities, Address workspace, int64_t rows, int64_t columns,
-                      float temperature) {
+Assignment assignment(Address similarities, Address gradient, Address workspace, int64_t rows,
+                      int64_t columns, float temperature) {
   float* sums = at<float>(workspace);
   auto* summaries = reinterpret_cast<RowSummary*>(sums + 2 * columns);
-  return {at<float>(similarities), sums, sums + columns, summaries, rows, columns, 1 / temperature};
+  return {
+      at<float>(similarities), at<float>(gradient), sums, sums + columns, summaries, rows, columns,
+      1 / temperature};
 }
 
 void add_back_end(py::module_& parent, const char* name, Kernels kernels) {
   py::module_ module = parent.def_submodule(name);
-  module.def("select_and_push", [=](Address losses, Address labels, Address buffers, Address cursors,
-                                    Address keep_rate, Address keep, int64_t batch, int64_t classes,
-                                    int32_t length, int device, Address stream) {
-    kernels.select_and_push({at<float>(losses), at<int64_t>(labels), at<float>(buffers),
-                             at<int32_t>(cursors), at<float>(keep_rate), at<bool>(keep), batch,
-                             classes, length},
-                            {device, at<void>(stream)});
+  module.def("select_and_push", [=](Address losses, Address labels, Address buffers,
+                                    Address cursors, Address keep_rate, Address keep, int64_t batch,
+                                    int64_t classes, int32_t length, int device, Address stream) {
+    kernels.select_and_push(
+        {at<float>(losses), at<int64_t>(labels), at<float>(buffers), at<int32_t>(cursors),
+         at<float>(keep_rate), at<bool>(keep), batch, classes, length},
+        {device, at<void>(stream)});
   });
-  module.def("sum_columns", [=](Address similarities, Address workspace, int64_t rows,
-                                int64_t columns, float temperature, int device, Address stream) {
-    kernels.sum_columns(assignment(similarities, workspace, rows, columns, temperature),
+  module.def("sum_columns", [=](Address similarities, Address gradient, Address workspace,
+                                int64_t rows, int64_t columns, float temperature, int device,
+                                Address stream) {
+    kernels.sum_columns(assignment(similarities, gradient, workspace, rows, columns, temperature),
                         {device, at<void>(stream)});
   });
-  module.def("cross_entropy", [=](Address similarities, Address workspace, int64_t rows,
-                                  int64_t columns, float temperature, Address loss, int device,
-                                  Address stream) {
-    kernels.cross_entropy(assignment(similarities, workspace, rows, columns, temperature),
+  module.def("cross_entropy", [=](Address similarities, Address gradient, Address workspace,
+                                  int64_t rows, int64_t columns, float temperature, Address loss,
+                                  int device, Address stream) {
+    kernels.cross_entropy(assignment(similarities, gradient, workspace, rows, columns, temperature),
                           at<float>(loss), {device, at<void>(stream)});
   });
-  module.def("differentiate", [=](Address similarities, Address workspace, int64_t rows,
-                                  int64_t columns, float temperature, Address upstream,
-                                  Address global_slopes, Address result, int device, Address stream) {
-    kernels.differentiate(assignment(similarities, workspace, rows, columns, temperature),
-                          {at<float>(upstream), at<float>(global_slopes), at<float>(result)},
+  module.def("differentiate", [=](Address similarities, Address gradient, Address workspace,
+                                  int64_t rows, int64_t columns, float temperature,
+                                  Address upstream, Address global_slopes, int device,
+                                  Address stream) {
+    kernels.differentiate(assignment(similarities, gradient, workspace, rows, columns, temperature),
+                          {at<float>(upstream), at<float>(global_slopes)},
                           {device, at<void>(stream)});
   });
 }

@@ -27,6 +27,7 @@ struct RowSummary {
 
 struct Assignment {
   const float* similarities;  // (rows, columns)
+  float* gradient;            // (rows, columns), scratch space until the last pass fills it
   float* column_sums;         // (columns,), the sum of p over the rows
   float* column_slopes;       // (columns,), the derivative of the mean loss by column_sums
   RowSummary* summaries;      // (rows,)
@@ -38,10 +39,9 @@ struct Assignment {
   float lowest_logit = -50;
 };
 
-struct AssignmentGradient {
-  const float* upstream;       // scalar, the gradient that reaches the loss
-  const float* global_slopes;  // (columns,), upstream * column_slopes summed over ranks, or null
-  float* result;               // (rows, columns)
+struct Upstream {
+  const float* gradient;       // scalar, the gradient that reaches the loss
+  const float* global_slopes;  // (columns,), gradient * column_slopes summed over ranks, or null
 };
 
 // Where CUDA work is queued. The CPU kernels ignore it.
@@ -55,17 +55,17 @@ struct Kernels {
   // The three passes of the prototype loss, in order. Ranks add up their columns between them.
   void (*sum_columns)(const Assignment&, Queue);
   void (*cross_entropy)(const Assignment&, float* loss, Queue);
-  void (*differentiate)(const Assignment&, const AssignmentGradient&, Queue);
+  void (*differentiate)(const Assignment&, const Upstream&, Queue);
 };
 
 // csrc/cpu is compiled once for each instruction set, into a namespace of that name.
-#define BBDA_DECLARE_BACK_END(name)                                        \
-  namespace name {                                                         \
-  void select_and_push(const Selection&, Queue);                           \
-  void sum_columns(const Assignment&, Queue);                              \
-  void cross_entropy(const Assignment&, float* loss, Queue);               \
-  void differentiate(const Assignment&, const AssignmentGradient&, Queue); \
-  constexpr Kernels kernels{select_and_push, sum_columns, cross_entropy, differentiate}; \
+#define BBDA_DECLARE_BACK_END(name)                                                             \
+  namespace name {                                                                              \
+  void select_and_push(const Selection&, Queue);                                                \
+  void sum_columns(const Assignment&, Queue);                                                   \
+  void cross_entropy(const Assignment&, float* loss, Queue);                                    \
+  void differentiate(const Assignment&, const Upstream&, Queue);                                \
+  inline constexpr Kernels kernels{select_and_push, sum_columns, cross_entropy, differentiate}; \
   }
 
 BBDA_DECLARE_BACK_END(portable)

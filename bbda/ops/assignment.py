@@ -29,7 +29,7 @@ def prototype_loss(
             the forward pass and once in the backward pass. With equal batches on every rank, the
             mean of the ranks' gradients is then that of one process given all the rows.
     """
-    return _PrototypeLoss.apply(similarities.contiguous(), temperature, sum_across_ranks)
+    return _apply(similarities, temperature, sum_across_ranks)
 
 
 def prototype_loss_and_gradient(
@@ -48,15 +48,14 @@ def prototype_loss_and_gradient(
         weight.dtype is torch.float32 and weight.ndim == 0 and weight.device == similarities.device
     ):
         raise ValueError(f"Expected a float32 scalar on {similarities.device}; got {weight!r}.")
-    similarities = similarities.contiguous()
-    loss, workspace = _forward(similarities, temperature, sum_across_ranks)
-    return loss, _backward(similarities, workspace, temperature, weight, sum_across_ranks)
+    loss, finish = _forward(similarities, temperature, sum_across_ranks)
+    return loss, finish(weight)
 
 
 def _forward(
     similarities: Tensor, temperature: float, sum_across_ranks: SumAcrossRanks | None
-) -> tuple[Tensor, Tensor]:
-    """The loss, and a workspace: M column sums, M column slopes and a summary of each row."""
+) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The loss, and a function to be called once, from the upstream gradient to the input's."""
     shape = similarities.shape
     if similarities.dtype is not torch.float32 or len(shape) != 2 or 0 in shape:
         raise ValueError(
@@ -67,44 +66,29 @@ def _forward(
         raise ValueError(f"The temperature must be positive; got {temperature}.")
     rows, columns = shape
     kernels, device, stream = kernels_for(similarities)
+    similarities = similarities.contiguous()
+    gradient = torch.empty_like(similarities)
+    # M column sums, M column slopes, then a summary of each row.
     workspace = similarities.new_empty(2 * columns + compiled.floats_per_row * rows)
     loss = similarities.new_empty(())
-    problem = similarities.data_ptr(), workspace.data_ptr(), rows, columns, temperature
+    addresses = similarities.data_ptr(), gradient.data_ptr(), workspace.data_ptr()
+    problem = *addresses, rows, columns, temperature
     kernels.sum_columns(*problem, device, stream)
     if sum_across_ranks:
         sum_across_ranks(workspace[:columns])
     kernels.cross_entropy(*problem, loss.data_ptr(), device, stream)
-    return loss, workspace
 
+    def finish(upstream: Tensor) -> Tensor:
+        slopes_address = 0
+        if sum_across_ranks:
+            global_slopes = workspace[columns : 2 * columns] * upstream
+            sum_across_ranks(global_slopes)
+            slopes_address = global_slopes.data_ptr()
+        _, device, stream = kernels_for(similarities)
+        kernels.differentiate(*problem, upstream.data_ptr(), slopes_address, device, stream)
+        return gradient
 
-def _backward(
-    similarities: Tensor,
-    workspace: Tensor,
-    temperature: float,
-    upstream: Tensor,
-    sum_across_ranks: SumAcrossRanks | None,
-) -> Tensor:
-    rows, columns = similarities.shape
-    kernels, device, stream = kernels_for(similarities)
-    gradient = torch.empty_like(similarities)
-    slopes_address = 0
-    if sum_across_ranks:
-        global_slopes = workspace[columns : 2 * columns] * upstream
-        sum_across_ranks(global_slopes)
-        slopes_address = global_slopes.data_ptr()
-    kernels.differentiate(
-        similarities.data_ptr(),
-        workspace.data_ptr(),
-        rows,
-        columns,
-        temperature,
-        upstream.data_ptr(),
-        slopes_address,
-        gradient.data_ptr(),
-        device,
-        stream,
-    )
-    return gradient
+    return loss, finish
 
 
 class _PrototypeLoss(torch.autograd.Function):
@@ -112,18 +96,20 @@ class _PrototypeLoss(torch.autograd.Function):
     def forward(
         ctx: Any, similarities: Tensor, temperature: float, sum_across_ranks: SumAcrossRanks | None
     ) -> Tensor:
-        loss, workspace = _forward(similarities, temperature, sum_across_ranks)
         ctx.save_for_backward(similarities)
-        ctx.rest = workspace, temperature, sum_across_ranks
+        ctx.options = temperature, sum_across_ranks
+        loss, ctx.finish = _forward(similarities, temperature, sum_across_ranks)
         return loss
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         if torch.is_grad_enabled():
             raise NotImplementedError("prototype_loss has no second derivative.")
-        (similarities,) = ctx.saved_tensors
-        workspace, temperature, sum_across_ranks = ctx.rest
-        gradient = _backward(
-            similarities.contiguous(), workspace, temperature, upstream, sum_across_ranks
-        )
-        return gradient, None, None
+        (similarities,) = ctx.saved_tensors  # which also checks that they have not been changed
+        # A backward pass uses up the forward pass's work, so with retain_graph it is done again.
+        finish, ctx.finish = ctx.finish or _forward(similarities, *ctx.options)[1], None
+        return finish(upstream), None, None
+
+
+# Function.apply first prepares for torch.func transforms, which cannot see into the kernels anyway.
+_apply = super(torch.autograd.Function, _PrototypeLoss).apply  # type: ignore[misc]

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import logging
 from pathlib import Path
 from types import ModuleType
 
@@ -10,8 +9,6 @@ import torch  # before the extension, which then shares torch's OpenMP threads
 from torch import Tensor
 
 from bbda.errors import BbdaError, InputError
-
-logger = logging.getLogger(__name__)
 
 try:
     compiled = importlib.import_module("bbda.ops._kernels")
@@ -22,6 +19,7 @@ except ImportError as error:
     ) from error
 
 cpu_kernels: ModuleType = getattr(compiled, compiled.instruction_sets[0])
+sources = Path(str(compiled.__file__)).with_name("csrc")
 
 
 def kernels_for(tensor: Tensor) -> tuple[ModuleType, int, int]:
@@ -38,24 +36,8 @@ def kernels_for(tensor: Tensor) -> tuple[ModuleType, int, int]:
 @functools.cache
 def cuda_kernels() -> ModuleType:
     """The installed CUDA kernels or, if bbda was built without nvcc, ones compiled now."""
-    return (compiled if hasattr(compiled, "cuda") else compile_with_cuda()).cuda
+    if hasattr(compiled, "cuda"):
+        return compiled.cuda
+    from bbda.ops.compilation import compile_with_cuda
 
-
-def compile_with_cuda() -> ModuleType:
-    """Build the sources shipped beside the extension. Torch caches the result."""
-    from torch.utils import cpp_extension
-
-    logger.info("Compiling bbda's CUDA kernels; later runs reuse them")
-    sources = Path(str(compiled.__file__)).with_name("csrc")
-    try:
-        return cpp_extension.load(
-            "bbda_kernels",
-            sorted(str(file) for file in sources.rglob("*") if file.suffix in (".cpp", ".cu")),
-            extra_cflags=["-O2", "-DBBDA_WITH_CUDA"],
-        )
-    except (OSError, RuntimeError, ImportError) as error:
-        raise BbdaError(
-            "bbda was installed without its CUDA kernels and could not compile them. Install the "
-            "CUDA toolkit (nvcc) and ninja, set CUDA_HOME if the toolkit is not found, or use "
-            f"--device cpu. The cause: {error}"
-        ) from error
+    return compile_with_cuda(sources).cuda

@@ -20,6 +20,7 @@ namespace bbda::BBDA_INSTRUCTION_SET {
 constexpr int kLanes = 1;
 using Floats = float;
 using Bits = uint32_t;
+#define BBDA_FLATTEN
 #else
 #if defined(__AVX512F__)
 constexpr int kLanes = 16;
@@ -30,6 +31,8 @@ constexpr int kLanes = 4;
 #endif
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+// Inlines all that a function calls, so that its vectors stay in registers.
+#define BBDA_FLATTEN __attribute__((flatten))
 #endif
 
 template <class To, class From>
@@ -75,9 +78,10 @@ inline void store(float* to, int count, Floats values) {
 #endif
 }
 
-inline void prefetch([[maybe_unused]] const float* address) {
+// Only a hint, so the index may lie past the end of the array.
+inline void prefetch([[maybe_unused]] const float* array, [[maybe_unused]] int64_t index) {
 #ifdef __GNUC__
-  __builtin_prefetch(address);
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(array) + 4 * index), 0, 2);
 #endif
 }
 

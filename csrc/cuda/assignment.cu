@@ -1,5 +1,6 @@
 // A warp reduces each row and a block reduces each strip of columns, both in a fixed order and
-// without atomics, so the result is the same on every run.
+// without atomics, so the result is the same on every run. Each pass recomputes exp(x), which on a
+// GPU is cheaper than reading it back.
 #include "../assignment.h"
 #include "launch.cuh"
 
@@ -37,7 +38,9 @@ __device__ float block_sum(float value, int width) {
   return total;
 }
 
-__device__ int64_t warp_row() { return int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.x / kWarpSize; }
+__device__ int64_t warp_row() {
+  return int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.x / kWarpSize;
+}
 
 __device__ float logit_at(const Assignment& a, int64_t i, int64_t m, float peak) {
   return logit(a, a.similarities[i * a.columns + m], peak);
@@ -106,26 +109,32 @@ __global__ void __launch_bounds__(kStripThreads) sum_slopes_and_loss(Assignment 
   if (blockIdx.x + 1 < gridDim.x) {
     sum_strip(
         a, [](float x, const RowSummary& row) { return slope_share(x, __expf(x), row); },
-        [&](int64_t m, float sum) { a.column_slopes[m] = column_slope(sum, a.column_sums[m], a.rows); });
+        [&](int64_t m, float sum) {
+          a.column_slopes[m] = column_slope(sum, a.column_sums[m], a.rows);
+        });
     return;
   }
   float total = 0;
-  for (int64_t i = threadIdx.x; i < a.rows; i += kStripThreads) total += row_loss(a.summaries[i]);
+  for (int64_t i = threadIdx.x; i < a.rows; i += kStripThreads) {
+    total -= logf(a.summaries[i].p_scale) + a.summaries[i].mean_logit;
+  }
   total = block_sum(total, 1);
   if (threadIdx.x == 0) *loss = total / static_cast<float>(a.rows);
 }
 
-__global__ void write_gradient(Assignment a, AssignmentGradient g) {
+__global__ void write_gradient(Assignment a, Upstream upstream) {
   const int64_t i = warp_row();
   if (i >= a.rows) return;
   const RowSummary row = a.summaries[i];
   float dot = 0;
-  for_each_column(a, [&](int64_t m) { dot += __expf(logit_at(a, i, m, row.peak)) * scaled_slope(a, g, m); });
-  const GradientTerms terms = gradient_terms(a, row, *g.upstream, warp_sum(dot));
+  for_each_column(a, [&](int64_t m) {
+    dot += __expf(logit_at(a, i, m, row.peak)) * scaled_slope(a, upstream, m);
+  });
+  const GradientTerms terms = gradient_terms(a, row, *upstream.gradient, warp_sum(dot));
   for_each_column(a, [&](int64_t m) {
     const float x = logit_at(a, i, m, row.peak);
-    g.result[i * a.columns + m] = similarity_gradient(
-        x, __expf(x), column_weight(a.column_sums[m]), scaled_slope(a, g, m), terms);
+    a.gradient[i * a.columns + m] = similarity_gradient(
+        x, __expf(x), column_weight(a.column_sums[m]), scaled_slope(a, upstream, m), terms);
   });
 }
 
@@ -141,8 +150,8 @@ void cross_entropy(const Assignment& a, float* loss, Queue queue) {
   launch(sum_slopes_and_loss, divide_up(a.columns, kStripWidth) + 1, kStripThreads, queue, a, loss);
 }
 
-void differentiate(const Assignment& a, const AssignmentGradient& g, Queue queue) {
-  launch(write_gradient, divide_up(a.rows, kRowsPerBlock), kRowThreads, queue, a, g);
+void differentiate(const Assignment& a, const Upstream& upstream, Queue queue) {
+  launch(write_gradient, divide_up(a.rows, kRowsPerBlock), kRowThreads, queue, a, upstream);
 }
 
 }  // namespace bbda::cuda

@@ -14,7 +14,8 @@ constexpr unsigned kWholeWarp = 0xffffffff;
 
 inline void check(cudaError_t status) {
   if (status != cudaSuccess) {
-    throw std::runtime_error(std::string("bbda's CUDA kernels failed: ") + cudaGetErrorString(status));
+    throw std::runtime_error(std::string("bbda's CUDA kernels failed: ") +
+                             cudaGetErrorString(status));
   }
 }
 
@@ -27,7 +28,8 @@ void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, Queue qu
   int current;
   check(cudaGetDevice(&current));
   if (current != queue.device) check(cudaSetDevice(queue.device));
-  kernel<<<static_cast<unsigned>(blocks), threads, 0, static_cast<cudaStream_t>(queue.stream)>>>(arguments...);
+  kernel<<<static_cast<unsigned>(blocks), threads, 0, static_cast<cudaStream_t>(queue.stream)>>>(
+      arguments...);
   const cudaError_t status = cudaGetLastError();
   if (current != queue.device) check(cudaSetDevice(current));
   check(status);
