@@ -1,15 +1,23 @@
 """`bbda.evaluate`: gathering the labels and both classifiers' answers for a folder."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bbda.errors import InputError
 from bbda.evaluation.comparison import Evaluation, compare
-from bbda.evaluation.labels import read_truth
+from bbda.evaluation.labels import read_truth, some_of
 from bbda.images import ImageSet
+from bbda.names import ClassIndex
 from bbda.predictions import UNANSWERED, Predictions
 from bbda.runs import Run, open_run
+from bbda.settings.querying import QuerySettings
+
+if TYPE_CHECKING:
+    from bbda.sources import Answers, SourceSpec
 
 
 def evaluate(
@@ -19,8 +27,9 @@ def evaluate(
     *,
     unknown_threshold: float | None = None,
     assume_random: bool = False,
+    source_api: "SourceSpec | Sequence[SourceSpec] | None" = None,
     device: str = "auto",
-    cache_dir: str | Path | None = None,
+    **options: Any,
 ) -> Evaluation:
     """Score a run's model and its source against true labels.
 
@@ -30,17 +39,45 @@ def evaluate(
         labels: A label file or a saved review. By default, the images' class subfolders.
         unknown_threshold: Replaces the model's. The source keeps the SO++ rule.
         assume_random: The images in `labels` were drawn at random.
+        source_api: Asked about the labelled images, in place of the answers that the run holds.
+        options: The fields of `QuerySettings`, such as `protocol` and `cache_dir`.
     """
-    run = open_run(run)
-    if data is None:
-        adapted, source, root = run.predictions, run.source_predictions, run.target_dir
-    else:
-        from bbda.models.model import load
+    run, settings = open_run(run), QuerySettings.from_options(options)
+    if data is None and not source_api:
+        adapted, source = run.predictions.with_threshold(unknown_threshold), run.source_predictions
+        truth = read_truth(labels, run.paths, run.classes, run.target_dir)
+        return compare(adapted, source, truth, assume_random)
 
-        adapted, images = load(run.folder, device).predict_images(data, None, cache_dir)
-        source, root = _answers_in_run(run, images), images.root
-    truth = read_truth(labels, adapted.paths, run.classes, root)
-    return compare(adapted.with_threshold(unknown_threshold), source, truth, assume_random)
+    # Imported here, so that scoring a run's own images loads no torch.
+    from bbda.methods.fusion import source_predictions
+    from bbda.models.model import load
+    from bbda.sources import open_sources
+
+    specs: Any = source_api if isinstance(source_api, list | tuple) else [source_api]
+    sources = open_sources(specs, settings) if source_api else []
+    adapted, images = load(run.folder, device).predict_images(
+        data or run.target_dir, unknown_threshold, settings.cache_dir
+    )
+    truth = read_truth(labels, images.paths, run.classes, images.root)
+    if sources:
+        answers = [source.ask(images, images.rows[truth.labelled]) for source in sources]
+        _check_classes(answers, run.classes)
+        is_universal = run.record["unknown_threshold"] is not None
+        source = source_predictions(answers, images, run.classes, is_universal)
+    else:
+        source = _answers_in_run(run, images)
+    return compare(adapted, source, truth, assume_random)
+
+
+def _check_classes(answers: Sequence["Answers"], classes: Sequence[str]) -> None:
+    """Dropping a source's other classes would correct its mistakes for it."""
+    index = ClassIndex(classes)
+    names = {name for source in answers for name in source.classes}
+    if others := sorted(name for name in names if not index.candidates(name)):
+        raise InputError(
+            f"--source-api answers with classes that the run lacks: {some_of(others)}. "
+            "Pass the --classes or --class-map that the run was made with."
+        )
 
 
 def _answers_in_run(run: Run, images: ImageSet) -> Predictions:

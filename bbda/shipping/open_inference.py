@@ -81,13 +81,14 @@ def _files(body: dict[str, Any], binary: bytes) -> list[bytes]:
     is_binary = "binary_data_size" in parameters_of(tensor)
     try:
         if datatype == "UINT8":
-            values = np.frombuffer(binary, np.uint8) if is_binary else tensor["data"]
+            # `bytes` refuses fractions and values past 255, which NumPy would round or wrap.
+            raw = binary if is_binary else bytes(np.ravel(tensor["data"]).tolist())
             # As files, pixels of any size take the same resizing as every other image.
             header = f"P6 {shape[2]} {shape[1]} 255\n".encode()
-            return [header + rgb.tobytes() for rgb in np.asarray(values, np.uint8).reshape(shape)]
+            return [header + rgb.tobytes() for rgb in np.frombuffer(raw, np.uint8).reshape(shape)]
         elements = _unpack(binary) if is_binary else tensor["data"]
         files = np.array(elements, dtype=object).reshape(count).tolist()
-    except (KeyError, TypeError, ValueError, OverflowError, struct.error) as error:
+    except (KeyError, TypeError, ValueError, struct.error) as error:
         raise InputError(f"The input's data is not {datatype} of the shape {shape}.") from error
     return files if is_binary else list(map(image_file, files))
 
@@ -150,7 +151,7 @@ def _classification(scored: Scored, top_k: int) -> np.ndarray:
     """(n, top_k) strings `score:index:class`, best first."""
     classes = scored.predictions.classes
     rows = [
-        [f"{row[at]:.7g}:{at}:{classes[at]}" for at in np.argsort(-row, kind="stable")[:top_k]]
+        [f"{row[at]:.10f}:{at}:{classes[at]}" for at in np.argsort(-row, kind="stable")[:top_k]]
         for row in scored.probabilities
     ]
     return np.array(rows, dtype=object)

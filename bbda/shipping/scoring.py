@@ -19,6 +19,9 @@ from bbda.images.threads import core_count
 from bbda.models.model import Model
 from bbda.predictions import Predictions
 
+# The second batch keeps the cores busy while the first one's last images finish.
+_BATCHES_IN_FLIGHT = 2
+
 
 class TooLarge(InputError):
     """An upload is past one of the server's limits."""
@@ -50,7 +53,9 @@ class Scorer:
         self._model, self._batch_size, self._max_pixels = model, batch_size, max_pixels
         self._jobs: asyncio.Queue[_Job] = asyncio.Queue()
         self._decoders = ThreadPoolExecutor(core_count())
-        self._inference = ThreadPoolExecutor(1)
+        self._inference = ThreadPoolExecutor(_BATCHES_IN_FLIGHT)
+        size = self.preprocessing.size
+        self._infer([np.zeros((size, size, 3), np.uint8)])  # so that no request waits for set-up
 
     async def score(self, files: list[bytes]) -> Scored:
         """Raises InputError for a bad image, before any of `files` joins a batch."""
@@ -69,25 +74,28 @@ class Scorer:
 
     async def run_batches(self) -> None:
         """Work until cancelled."""
-        loop = asyncio.get_running_loop()
         with self._decoders, self._inference:
-            while True:
-                jobs = [await self._jobs.get()]
-                while len(jobs) < self._batch_size and not self._jobs.empty():
-                    jobs.append(self._jobs.get_nowait())
-                try:
-                    rows = await loop.run_in_executor(self._inference, self._infer, jobs)
-                    for job, row in zip(jobs, rows, strict=True):
-                        if not job.result.done():
-                            job.result.set_result(row)
-                except Exception as error:  # out of memory, say: fail this batch and carry on
-                    for job in jobs:
-                        if not job.result.done():
-                            job.result.set_exception(error)
+            await asyncio.gather(*(self._take_batches() for _ in range(_BATCHES_IN_FLIGHT)))
 
-    def _infer(self, jobs: list[_Job]) -> list[tuple[np.ndarray, np.ndarray]]:
-        pixels = torch.from_numpy(np.stack([job.pixels for job in jobs]))
-        probabilities, unknown_score = self._model.score_pixels(pixels)
+    async def _take_batches(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            jobs = [await self._jobs.get()]
+            while len(jobs) < self._batch_size and not self._jobs.empty():
+                jobs.append(self._jobs.get_nowait())
+            try:
+                pixels = [job.pixels for job in jobs]
+                rows = await loop.run_in_executor(self._inference, self._infer, pixels)
+                for job, row in zip(jobs, rows, strict=True):
+                    if not job.result.done():
+                        job.result.set_result(row)
+            except Exception as error:  # out of memory, say: fail this batch and carry on
+                for job in jobs:
+                    if not job.result.done():
+                        job.result.set_exception(error)
+
+    def _infer(self, pixels: list[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
+        probabilities, unknown_score = self._model.score_pixels(torch.from_numpy(np.stack(pixels)))
         return list(zip(probabilities.cpu().numpy(), unknown_score.cpu().numpy(), strict=True))
 
     def _decode(self, files: list[bytes]) -> list[np.ndarray]:

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import bbda
+from bbda.settings.querying import QuerySettings
 from bbda_cli import display
-from bbda_cli.options import CacheDir, Device, Json, LatestRun, UnknownThreshold
+from bbda_cli.options import Device, Json, LatestRun, UnknownThreshold, with_settings
 
 if TYPE_CHECKING:
     from bbda.evaluation.comparison import Evaluation
@@ -23,7 +24,10 @@ AssumeRandom = Annotated[
 _VERDICT_STYLES = {"better": "bold green", "worse": "bold red", "undecided": "bold yellow"}
 
 
+@with_settings(QuerySettings)
 def evaluate(
+    context: typer.Context,
+    settings: QuerySettings,
     run: LatestRun = None,
     data: Annotated[
         Path | None, typer.Option(help="Score these images in place of the run's own.")
@@ -33,10 +37,17 @@ def evaluate(
     assume_random: AssumeRandom = False,
     per_class: Annotated[bool, typer.Option("--per-class", help="List every class.")] = False,
     device: Device = "auto",
-    cache_dir: CacheDir = None,
+    source_api: Annotated[
+        list[str] | None,
+        typer.Option(help="Ask this black box about the labelled images, to score it on them too."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Score a run against true labels, beside its source, and say which is better."""
+    # A source in bbda.toml or the environment is there for `adapt`. Using it here would pay for
+    # calls unasked, or join its saved answers with other images that have the same names.
+    origin = context.get_parameter_source("source_api")
+    is_asked_for = origin is not None and origin.name == "COMMANDLINE"
     evaluation = bbda.evaluate(
         run,
         data,
@@ -44,7 +55,8 @@ def evaluate(
         unknown_threshold=unknown_threshold,
         assume_random=assume_random,
         device=device,
-        cache_dir=cache_dir,
+        source_api=source_api if is_asked_for else None,
+        **settings.chosen_query_options(),
     )
     show_evaluation(evaluation, as_json, per_class)
 

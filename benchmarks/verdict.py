@@ -1,0 +1,76 @@
+"""How often a review's interval covers the true gain, and how often it finds a real one.
+
+    python -m benchmarks.verdict RUN [RUN...]
+
+Each run's images must lie in class folders. The simulated reviewer answers with the true label.
+The second table shrinks each larger gain to 10 points, as if the run had changed fewer labels
+with the same odds of being right.
+"""
+
+import argparse
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+import bbda
+from bbda.evaluation.verdict import Tally, estimate_gain
+from benchmarks.timing import print_table
+
+HEADER = ("Run", "Disagreements", "True gain", "Coverage", "Says better", "Mean interval width")
+TARGET_GAIN = 0.10
+
+
+def simulate(name: str, folder: Tally, count: int, reviews: int) -> list[str]:
+    """One row of the table, from `reviews` samples drawn without replacement."""
+    true_gain, count = (folder.wins - folder.losses) / folder.images, min(count, folder.labelled)
+    outcomes = [folder.wins, folder.losses, folder.labelled - folder.wins - folder.losses]
+    draws = np.random.default_rng(0).multivariate_hypergeometric(outcomes, count, reviews)
+    covered = found = width = 0.0
+    for (wins, losses, _), times in Counter(map(tuple, draws.tolist())).items():
+        gain = estimate_gain(replace(folder, labelled=count, wins=wins, losses=losses), True)
+        covered += times * (gain.low <= true_gain <= gain.high)
+        found += times * (gain.verdict == "better")
+        width += times * (gain.high - gain.low)
+    return [
+        name,
+        f"{folder.disagreements:,} of {folder.images:,}",
+        f"{100 * true_gain:+.1f}",
+        f"{covered / reviews:.1%}",
+        f"{found / reviews:.1%}",
+        f"{100 * width / reviews:.1f}",
+    ]
+
+
+def with_smaller_gain(folder: Tally) -> Tally:
+    """The same run with fewer labels changed, so that it gains TARGET_GAIN."""
+    kept = TARGET_GAIN * folder.images / (folder.wins - folder.losses)
+    losses, disagreements = round(kept * folder.losses), round(kept * folder.disagreements)
+    wins = losses + round(TARGET_GAIN * folder.images)
+    disagreements = max(disagreements, wins + losses)
+    return replace(
+        folder, disagreements=disagreements, labelled=disagreements, wins=wins, losses=losses
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="+", type=Path)
+    parser.add_argument("--count", type=int, default=60, help="images in a review")
+    parser.add_argument("--reviews", type=int, default=20_000)
+    arguments = parser.parse_args()
+    gains = {run.name: bbda.evaluate(run).gain for run in arguments.runs}
+    tallies = {name: gain.tally for name, gain in gains.items() if gain}
+    shrunk = {
+        name: with_smaller_gain(tally)
+        for name, tally in tallies.items()
+        if tally.wins - tally.losses > TARGET_GAIN * tally.images
+    }
+    for table in (tallies, shrunk):
+        rows = [simulate(*task, arguments.count, arguments.reviews) for task in table.items()]
+        print_table(HEADER, rows)
+
+
+if __name__ == "__main__":
+    main()
