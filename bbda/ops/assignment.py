@@ -1,5 +1,6 @@
 """The prototype regulariser (UB²DA, eqs. 7 to 9)."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -62,8 +63,8 @@ def _forward(
             "Expected float32 similarities (B, M) with B > 0 and M > 0; "
             f"got {similarities.dtype} {tuple(shape)}."
         )
-    if not temperature > 0:
-        raise ValueError(f"The temperature must be positive; got {temperature}.")
+    if not 0 < temperature < math.inf:
+        raise ValueError(f"The temperature must be positive and finite; got {temperature}.")
     rows, columns = shape
     kernels, device, stream = kernels_for(similarities)
     similarities = similarities.contiguous()

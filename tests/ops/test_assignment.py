@@ -113,6 +113,15 @@ def test_results_are_identical_whatever_the_number_of_threads(device):
     torch.testing.assert_close(results[1:], results[:-1], rtol=0, atol=0)
 
 
+def test_a_retained_graph_gives_a_second_gradient_and_leaves_the_first_alone(device):
+    similarities = cosines(9, 20).to(device).requires_grad_()
+    loss = prototype_loss(similarities, 0.1)
+    (first,) = torch.autograd.grad(loss, similarities, retain_graph=True)
+    (second,) = torch.autograd.grad(2 * loss, similarities)
+    assert first.any()
+    torch.testing.assert_close(second, 2 * first)
+
+
 def test_changing_the_input_before_backward_is_caught():
     similarities = cosines(3, 3).requires_grad_().clone()
     loss = prototype_loss(similarities)
@@ -135,6 +144,7 @@ def test_a_second_derivative_is_refused():
         (torch.zeros(0, 2), 1, r"\(0, 2\)"),
         (torch.zeros(2, 0), 1, r"\(2, 0\)"),
         (torch.zeros(2, 2), 0, "temperature"),
+        (torch.zeros(2, 2), math.inf, "temperature"),
         (torch.zeros(2, 2), math.nan, "temperature"),
     ],
 )
