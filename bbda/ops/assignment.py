@@ -113,4 +113,4 @@ class _PrototypeLoss(torch.autograd.Function):
 
 
 # Function.apply first prepares for torch.func transforms, which cannot see into the kernels anyway.
-_apply = super(torch.autograd.Function, _PrototypeLoss).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _PrototypeLoss).apply
