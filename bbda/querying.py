@@ -81,7 +81,7 @@ def query(
         options: The fields of `QuerySettings`.
     """
     settings = QuerySettings.from_options(options)
-    specs = source_api if isinstance(source_api, list | tuple) else [source_api]
+    specs: Any = source_api if isinstance(source_api, list | tuple) else [source_api]
     if not (probe >= 0 and 0 <= (price or 0) < math.inf):
         raise InputError("--probe and --price must be 0 or more.")
     file = None if out is None else Path(out).expanduser()

@@ -67,6 +67,7 @@ def distributions(
     kept = slice(None) if is_kept.all() else is_kept[table.columns]
     rows, values = table.spread(owners)[kept], values[kept]
     cells = rows * class_count + join.class_of_label[table.columns[kept]]
+    result: np.ndarray
     if scale.startswith("independent"):  # "dog" and "puppy" are one finding, not two
         result = np.repeat(fill, class_count)
         np.maximum.at(result, cells, values)
@@ -74,7 +75,7 @@ def distributions(
         result = np.outer(fill, members.clip(min=1).astype(np.float32)).ravel()
         np.subtract.at(result, cells, fill[rows])
         np.add.at(result, cells, values)
-    seen = np.zeros(result.shape, bool)
+    seen: np.ndarray = np.zeros(result.shape, bool)
     seen[cells] = True
     answered = np.zeros(image_count, bool)
     answered[rows[values > 0]] = True

@@ -6,7 +6,7 @@ model is asked for a name, and the answer is that label alone.
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from string import ascii_uppercase
 from typing import Any
@@ -37,8 +37,8 @@ def read_chat(reply: Any, classes: Sequence[str]) -> Scores:
         choice = reply["choices"][0]
         text = (choice["message"].get("content") or "").strip(_DECORATION)
         tokens = (choice.get("logprobs") or {}).get("content") or []
-        first = next((token for token in tokens if token["token"].strip(_DECORATION)), {})
-        probabilities: dict[str, float] = Counter()  # type: ignore[assignment]
+        first: Any = next((token for token in tokens if token["token"].strip(_DECORATION)), {})
+        probabilities = defaultdict[str, float](float)
         for option in first.get("top_logprobs") or []:
             if name := letters.get(option["token"].strip(_DECORATION).upper()):
                 probabilities[name] += math.exp(min(option["logprob"], 0))

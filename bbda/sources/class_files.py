@@ -40,7 +40,7 @@ def _read_class_file(file: Path) -> list[str]:
         column, position = table.column(*_NAME_HEADERS) or 0, table.column(*_POSITION_HEADERS)
         rows = [cells + [""] * len(table.header) for _, cells in table.rows]
         if position is not None and all(cells[position].isdecimal() for cells in rows):
-            rows.sort(key=lambda cells: int(cells[position]))
+            rows = [cells for _, cells in sorted((int(cells[position]), cells) for cells in rows)]
         return [plain_text(cells[column]) for cells in rows if cells[column]]
 
     lines = [line for text in read_lines(file) if (line := text.strip().strip(",;").strip())]

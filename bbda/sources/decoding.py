@@ -1,7 +1,7 @@
 """From a reply's body to each image's scores, by the description's paths."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jmespath
@@ -11,21 +11,17 @@ from bbda.errors import InputError
 from bbda.sources import open_inference
 from bbda.sources.chat import read_chat
 from bbda.sources.description import ReplyPaths
-from bbda.sources.failures import Failure
+from bbda.sources.failures import Failure, Kind, shorten
 from bbda.sources.scores import Scores
 from bbda.sources.shapes import NotAnAnswer, named_scores, read_answer
-from bbda.sources.transport import Response
+from bbda.sources.transport import Connection, Response
 
 _PATHS = ("items", "answer", "labels", "scores", "ids", "error", "item_error", "version")
 
 
 class Decoder:
-    """`failure(text)` classifies an error that came inside a 200, and hides any key in it."""
-
-    def __init__(
-        self, reply: ReplyPaths, classes: Sequence[str], failure: Callable[[str], Failure]
-    ) -> None:
-        self._reply, self._classes, self._failure = reply, classes, failure
+    def __init__(self, reply: ReplyPaths, classes: Sequence[str], connection: Connection) -> None:
+        self._reply, self._classes, self._connection = reply, classes, connection
         self._paths = {}
         for name in _PATHS:
             if expression := getattr(reply, name):
@@ -39,7 +35,7 @@ class Decoder:
         try:
             content = json.loads(response.body)
         except (ValueError, RecursionError):
-            raise self._failure(response.body[:4096].decode(errors="replace")) from None
+            raise self._unusable("it is not JSON", response.body.decode(errors="replace")) from None
         try:
             self._refuse_error("error", content)
             items = self._items(content, count)
@@ -57,7 +53,7 @@ class Decoder:
     def _refuse_error(self, name: str, content: Any) -> None:
         error = self._find(name, content)
         if error and not isinstance(error, float):  # a float is the score of a class "error"
-            raise self._failure(f"an error in the reply: {_text(error)}")
+            raise self._connection.failure(200, {}, f"an error in the reply: {_text(error)}")
 
     def _items(self, content: Any, count: int) -> list[Any]:
         if self._reply.shape == "open-inference":
@@ -99,11 +95,12 @@ class Decoder:
             if not (
                 isinstance(value, list) and all(isinstance(r, dict) for r in _as_list(records))
             ):
-                raise NotAnAnswer("it is no list of {label, score}. Check --protocol")
+                raise NotAnAnswer("it is no list of {label, score}; check --protocol")
         return read_answer(value)
 
-    def _unusable(self, error: Exception, content: Any) -> Failure:
-        return self._failure(f"the reply is no answer, as {error}: {_text(content)}")
+    def _unusable(self, reason: object, content: Any) -> Failure:
+        reason, shown = (shorten(self._connection.scrub(t)) for t in (str(reason), _text(content)))
+        return Failure(Kind.MALFORMED, f"the reply is no answer, as {reason} ({shown})")
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -17,6 +17,7 @@ from bbda.settings.querying import QuerySettings
 from bbda.tables import read_lines
 
 _DEFAULT_PROTOCOL = "hf"
+_OF_THE_SOURCE = ("api_key_env", "api_model", "classes", "class_map")
 _ALIASES = {
     "huggingface": "hf",
     "v2": "open-inference",
@@ -109,15 +110,18 @@ _SECTIONS = {"transport": Transport, "request": Request, "tensor": Tensor, "repl
 
 @functools.cache
 def built_in() -> dict[str, dict[str, Any]]:
-    return read_toml(Path(__file__).with_name("protocols.toml"))
+    return tomllib.loads(Path(__file__).with_name("protocols.toml").read_text(encoding="utf-8"))
 
 
 def read_toml(file: Path) -> dict[str, Any]:
     """A description as written. The files that it names are relative to its own folder."""
     try:
-        written = tomllib.loads("".join(read_lines(file)))
+        written = _with_underscores(tomllib.loads("".join(read_lines(file))))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{file}: {error}.") from None
+    for name in _SECTIONS:
+        if not isinstance(written.get(name, {}), dict):
+            raise InputError(f"{file}: {name} must be a table, written [{name}].")
     for key in ("source", "classes", "class_map"):
         value = written.get(key)
         if isinstance(value, str) and len(value) < 255 and (file.parent / value).is_file():
@@ -126,24 +130,25 @@ def read_toml(file: Path) -> dict[str, Any]:
 
 
 def own_settings(written: dict[str, Any], given: QuerySettings, origin: str) -> QuerySettings:
-    """A source's options: those given to the command, and else those in its description."""
+    """A source's options. The command overrides its description, except in what the source is."""
     options = {key: value for key, value in written.items() if key not in _SECTIONS}
-    return _checked(
-        QuerySettings, _with_underscores(options) | given.chosen_query_options(), origin
-    )
+    its_own = {key: options[key] for key in _OF_THE_SOURCE if key in options}
+    return _checked(QuerySettings, options | given.chosen_query_options() | its_own, origin)
 
 
 def describe(url: str, written: dict[str, Any], given: QuerySettings, origin: str) -> Description:
     """Lay a user's description, which may be empty, over the protocol that it extends."""
     protocol = written.get("protocol")
-    if protocol is None and not {"request", "reply"} & written.keys():
-        protocol = given.protocol or _infer_protocol(url)
-    elif protocol is None:
+    if protocol is None and {"json", "body"} & written.get("request", {}).keys():
+        protocol = "custom"  # whatever the URL resembles
+    elif protocol is None and {"request", "reply"} & written.keys():
         protocol = _infer_protocol(url, default="custom")
-    protocol = _ALIASES.get(protocol, protocol)
+    elif protocol is None:
+        protocol = given.protocol or _infer_protocol(url)
+    protocol = _ALIASES.get(str(protocol), str(protocol))
     if protocol != "custom" and protocol not in built_in():
         raise InputError(
-            f"There is no protocol {protocol!r}.{suggestion(str(protocol), built_in())} "
+            f"There is no protocol {protocol!r}.{suggestion(protocol, built_in())} "
             f"Choose from {', '.join(built_in())}, or name a .toml description."
         )
     base = {
@@ -151,14 +156,13 @@ def describe(url: str, written: dict[str, Any], given: QuerySettings, origin: st
     }
     sections: dict[str, Any] = {}
     for name, kind in _SECTIONS.items():
-        if not isinstance(own := written.get(name, {}), dict):
-            raise InputError(f"{origin}: {name} must be a table, written [{name}].")
+        own = written.get(name, {})
         keys = base.get(name, {}) | _with_underscores(own)
         for table in ("headers", "query"):
             if isinstance(keys.get(table), dict):
                 keys[table] = base.get(name, {}).get(table, {}) | keys[table]
-        if name == "request" and "json" in own:
-            keys["body"] = own.get("body", "json")
+        if "json" in own and keys.get("body") != "json":
+            keys |= {"body": "json", "content_type": None} | _with_underscores(own)
         is_absent = kind is Tensor and not keys
         sections[name] = None if is_absent else _checked(kind, keys, f"{origin}, [{name}]")
     return Description(protocol, own_settings(base | written, given, origin), **sections)

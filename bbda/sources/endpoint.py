@@ -53,9 +53,7 @@ class Endpoint:
         self._request = replace(
             request, json=secrets.expand(request.json), item=secrets.expand(request.item)
         )
-        self._decoder = Decoder(
-            description.reply, classes, lambda text: self.connection.failure(200, {}, text)
-        )
+        self._decoder = Decoder(description.reply, classes, self.connection)
         self._rule = UploadRule(settings.max_upload_side, request.min_side, request.max_bytes)
         self._served_model: open_inference.ServedModel | None = None
 

@@ -55,10 +55,8 @@ def http_failure(
     for kind, pattern in special.items():
         if pattern and re.search(pattern, text):
             return Failure(kind, message, retry_after)
-    may_pass = retry_after is not None or _PASSING.search(text)
-    if status in (200, 403, 429) and (
-        _SPENT.search(text) or (_QUOTA.search(text) and not may_pass)
-    ):
+    is_spent = _SPENT.search(text) or (_QUOTA.search(text) and not _PASSING.search(text))
+    if is_spent and status in (200, 403, 429) and retry_after is None and not _is_page(text):
         return Failure(Kind.FATAL, f"{message}. {_QUOTA_SPENT}")
     if status in _FATAL_STATUSES:
         return Failure(Kind.FATAL, f"{message}. {_FATAL_STATUSES[status]}")
@@ -75,11 +73,15 @@ def http_failure(
 
 def shorten(text: str, limit: int = 200) -> str:
     """One short, printable line of a reply, which may be a web page or echo a whole image."""
-    if text.lstrip().startswith("<"):
+    if _is_page(text):
         title = re.search(r"<(?:title|h1)[^>]{0,200}>([^<]{1,100})", text, re.IGNORECASE)
         text = "a web page" + (f": {html.unescape(title[1])}" if title else "")
     text = "".join(filter(str.isprintable, " ".join(text.split())))
     return text if len(text) <= limit else text[:limit] + "..."
+
+
+def _is_page(text: str) -> bool:
+    return text.lstrip().startswith("<")
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

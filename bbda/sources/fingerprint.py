@@ -2,7 +2,7 @@
 
 It covers the user's own code, all that the code refers to (closures, globals, attributes, arrays
 and tensors), and the size and time of the weight files that it names. Installed code counts by
-name. Comments and line numbers do not count.
+name and version. Comments and line numbers do not count.
 """
 
 import dis
@@ -17,17 +17,25 @@ import sys
 import sysconfig
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path, PurePath
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
+_NOT_THE_USERS = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}{os.sep}", "<frozen")
 _WEIGHTS = re.compile(r".+\.(pt|pth|safetensors|onnx|np[yz]|pkl|joblib|h5|keras|bin|ckpt|tflite)")
 _PLAIN = (str, bytes, bytearray, int, float, complex, range, PurePath, Enum, re.Pattern, np.generic)
 # Their state differs from one process to the next, and decides no answer.
@@ -63,7 +71,7 @@ def _plain(value: Any) -> str:
 def _parts(value: Any) -> Iterator[Any]:
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
-        value = value.detach().cpu()
+        value = (torch.tensor(value.shape) if value.is_meta else value).detach().cpu()
         value = (value.dequantize() if value.is_quantized else value.to_dense()).double().numpy()
     if isinstance(value, np.ndarray | Image.Image):
         array = np.asarray(value)
@@ -71,7 +79,7 @@ def _parts(value: Any) -> Iterator[Any]:
         yield array.tolist() if array.dtype.hasobject else hashlib.sha256(array.tobytes()).digest()
     elif isinstance(value, _INCIDENTAL):
         return
-    elif isinstance(value, Mapping):
+    elif isinstance(value, dict | MappingProxyType):
         yield from (part for item in list(value.items()) for part in item)
     elif isinstance(value, set | frozenset):
         yield from sorted(_plain(item) for item in value if isinstance(item, _PLAIN))
@@ -97,6 +105,9 @@ def _code_parts(value: CodeType | FunctionType | ModuleType | type) -> Iterator[
         yield from _imported_sources(value)
         return
     yield getattr(value, "__qualname__", value.__name__)
+    home = value.__name__ if isinstance(value, ModuleType) else value.__module__
+    package = sys.modules.get(str(home).partition(".")[0])
+    yield str(vars(package).get("__version__")) if package else None
     if isinstance(value, FunctionType):
         for cell in value.__closure__ or ():
             with suppress(ValueError):  # not assigned yet
@@ -126,11 +137,11 @@ def _imported_sources(code: CodeType) -> Iterator[bytes]:
         if step.opname == "IMPORT_NAME":
             with suppress(ImportError, ValueError, OSError):
                 spec = importlib.util.find_spec(step.argval)
-                if spec and spec.origin and _is_users(spec.origin):
+                if spec and spec.has_location and spec.origin and _is_users(spec.origin):
                     yield Path(spec.origin).read_bytes()
 
 
 def _is_users(file: str | None) -> bool:
     if file is None or _INSTALLED.search(file):
         return False
-    return not file.startswith((sysconfig.get_path("stdlib"), "<frozen", "frozen", "built-in"))
+    return not file.startswith(_NOT_THE_USERS)

@@ -1,12 +1,14 @@
 """Parses files of saved answers: wide CSV, long CSV and JSON Lines. Rows are streamed."""
 
 import json
+import logging
 import math
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +16,8 @@ from bbda.errors import InputError
 from bbda.sources.scores import NO_SCORE, LabelIndex, ScoreTable, with_repeats_numbered
 from bbda.sources.shapes import LABEL_KEYS, SCORE_KEYS, named_scores, read_answer
 from bbda.tables import PATH_HEADERS, Table, path_key, plain_text, read_lines, read_table
+
+logger = logging.getLogger(__name__)
 
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
@@ -34,6 +38,8 @@ def read_saved(file: Path) -> tuple[list[str], ScoreTable]:
             f"{file} has no header. Saved answers start with `path` and a column for each class, "
             "or with path,label,score."
         )
+    if entries.missing_scores:
+        logger.warning(f"{file}: {entries.missing_scores:,} scores are NaN, and count as unseen.")
     return entries.finish()
 
 
@@ -42,7 +48,7 @@ class _Entries:
 
     def __init__(self, file: Path) -> None:
         self.file = file
-        self.labels = LabelIndex()
+        self.labels, self.missing_scores = LabelIndex(), 0
         self.columns, self.values = array("i"), array("f")
         self._paths: dict[str, int] = {}
         self._run_paths, self._run_starts, self._run_lines = array("q"), array("q"), array("q")
@@ -64,7 +70,8 @@ class _Entries:
         try:
             value = float(cell.removesuffix("%").replace(",", ".").replace("−", "-"))
         except ValueError:
-            raise self.error(line, f"the score {cell[:40]!r} is not a number") from None
+            problem = f"the score {cell[:40]!r} is not a number"
+            raise self.error(line, f"{problem}. Correct it, or delete its column") from None
         return value / 100 if cell.endswith("%") else value
 
     def finish(self) -> tuple[list[str], ScoreTable]:
@@ -90,7 +97,8 @@ class _Entries:
                 is_bare[after], columns[after] != columns[before], values[after] != values[before]
             )
             mixed = (owners[after] == owners[before]) & (is_bare[after] != is_bare[before])
-            refuse(after[(is_repeat & differs) | mixed], "has two different answers. Keep one")
+            refuse(after[mixed], "has a score for some labels and none for another")
+            refuse(after[is_repeat & differs], "has two different answers. Keep one")
             order = order[np.append(True, ~is_repeat)]
             owners, columns, values = owners[order], columns[order], values[order]
         counts = np.bincount(owners, minlength=len(self._paths))
@@ -142,6 +150,7 @@ def _read_long(entries: _Entries, table: Table, path: int, label: int, score: in
             except ValueError:
                 value = entries.number(cells[score], line)
             if value != value:
+                entries.missing_scores += 1
                 continue
         if name := cells[label]:
             if name not in column_of:
@@ -167,6 +176,7 @@ def _read_wide(entries: _Entries, table: Table, path: int, classes: Sequence[int
             values = [entries.number(text, line) for text in texts]
         if math.isnan(sum(values)):  # like an empty cell, NaN leaves the class unseen
             columns = array("i", compress(columns, (value == value for value in values)))
+            entries.missing_scores += len(values) - len(columns)
             values = [value for value in values if value == value]
         entries.columns.extend(columns)
         entries.values.fromlist(values)
@@ -178,18 +188,28 @@ def _read_json_lines(entries: _Entries) -> None:
             continue
         try:
             record = json.loads(text)
-            path = record.pop(next(key for key in PATH_HEADERS if key in record))
+            path = record.pop(next(filter(record.__contains__, PATH_HEADERS)))
         except (ValueError, TypeError, AttributeError, StopIteration, RecursionError):
             raise entries.error(
                 line, 'expected one object a line, such as {"path": "a.jpg", "scores": {"cat": 1}}'
             ) from None
         entries.start(str(path), line)
         try:
-            if "labels" in record and "scores" in record:
-                scores = named_scores(record["labels"], record["scores"])
-            else:
-                scores = read_answer(next((record[k] for k in _ANSWER_KEYS if k in record), record))
+            labels, values = _json_answer(record)
         except (ValueError, TypeError) as error:
             raise entries.error(line, str(error)) from None
-        entries.columns.extend(entries.labels.columns(scores.labels))
-        entries.values.frombytes(scores.values.tobytes())
+        entries.columns.extend(map(entries.labels.__getitem__, labels))
+        entries.values.frombytes(values.tobytes())
+
+
+def _json_answer(record: dict[str, Any]) -> tuple[Iterable[str], np.ndarray | array]:
+    scores = record.get("scores")
+    if type(scores) is dict:  # the usual form, without the general reader's cost for each line
+        try:
+            if not math.isnan(sum(scores.values())):
+                return scores, array("f", scores.values())
+        except (TypeError, OverflowError):
+            pass
+    if "labels" in record and scores is not None:
+        return named_scores(record["labels"], scores)
+    return read_answer(next((record[key] for key in _ANSWER_KEYS if key in record), record))

@@ -100,7 +100,7 @@ def _is_pair(item: Any) -> bool:
 
 
 def _key(record: Mapping[Any, Any], names: Sequence[str]) -> str | None:
-    return next((name for name in names if name in record), None)
+    return next(filter(record.__contains__, names), None)
 
 
 def _field(records: Sequence[Any], key: str) -> list[Any]:

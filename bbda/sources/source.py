@@ -66,7 +66,9 @@ class Source(ABC):
             if len(indices) and not stop.is_set():
                 raise self._error(f"{self.name} gave no answer: {_commonest(failures)}.")
             nothing = np.zeros((len(images), 0), np.float32)
-            return Answers((), nothing.any(axis=1), nothing > 0, False, description, nothing)
+            return Answers(
+                (), np.zeros(len(images), bool), nothing > 0, False, description, nothing
+            )
 
         scale = self._scale(table, owners, images)
         is_whole = is_whole_vocabulary(table)

@@ -135,8 +135,11 @@ class Connection:
 
     def failure(self, status: int, headers: Mapping[str, str], text: str) -> Failure:
         """Classify an error, which may also have come inside a 200."""
-        scrubbed = self._secrets.scrub(text)[: _ERROR_BYTES // 2]
-        return http_failure(status, headers, scrubbed, self._special)
+        return http_failure(status, headers, self.scrub(text), self._special)
+
+    def scrub(self, text: str) -> str:
+        """The start of a reply, without keys. It is cut afterwards, so no half of a key is left."""
+        return self._secrets.scrub(text[:_ERROR_BYTES])[: _ERROR_BYTES // 2]
 
     async def _send(self, url: URL, body: bytes | None, headers: dict[str, str]) -> Response:
         method = "GET" if body is None else "POST"

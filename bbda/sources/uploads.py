@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from bbda.images import decode
+from bbda.images.formats import readable_formats
 from bbda.sources.description import Tensor
 
 DATATYPES = {"FP32": "<f4", "FP16": "<f2", "FP64": "<f8", "UINT8": "u1"}
@@ -39,17 +40,17 @@ class UploadRule:
     max_bytes: int
 
     def upload(self, file: Path, halvings: int = 0) -> Upload:
-        image = decode(file, min_side=self.max_side)
-        with Image.open(file) as header:
-            is_clean, stored_format = _is_clean(header, image.size), header.format
-        fits = self.min_side <= min(image.size) and max(image.size) <= self.max_side
-        if is_clean and fits and not halvings and file.stat().st_size <= self.max_bytes:
+        stored_format, clean_size = _inspect(file)
+        fits = clean_size and self.min_side <= min(clean_size) <= max(clean_size) <= self.max_side
+        if fits and not halvings and file.stat().st_size <= self.max_bytes:
             data = file.read_bytes()
             # Metadata may also follow the pixels, where the header does not show it.
-            ends_well = data.endswith(_FILE_ENDS[str(stored_format)])
+            ends_well = data.endswith(_FILE_ENDS[stored_format])
             if ends_well and not any(mark in data for mark in _METADATA_MARKS):
-                return Upload(data, Image.MIME[str(stored_format)])
+                decode(data, min_side=1)  # reads all of the data, at the cheapest scale
+                return Upload(data, Image.MIME[stored_format])
 
+        image = decode(file, min_side=self.max_side)
         is_lossy = stored_format in ("JPEG", "MPO", "HEIF", "AVIF")
         side = min(max(image.size), self.max_side) >> halvings
         while True:
@@ -69,10 +70,16 @@ class UploadRule:
         return image.resize((width, height), Image.Resampling.BICUBIC)
 
 
-def _is_clean(header: Image.Image, upright_size: tuple[int, int]) -> bool:
-    is_plain = header.format in _FILE_ENDS and header.mode == "RGB" and header.size == upright_size
-    segments = {name for name, _ in getattr(header, "applist", [])}
-    return is_plain and header.info.keys() <= _HARMLESS_INFO and segments <= {"APP0"}
+def _inspect(file: Path) -> tuple[str, tuple[int, int] | None]:
+    """A file's format, and its size if it is a plain RGB JPEG or PNG with no metadata."""
+    try:
+        with Image.open(file, formats=readable_formats()) as header:
+            segments = {name for name, _ in getattr(header, "applist", [])}
+            is_plain = header.format in _FILE_ENDS and header.mode == "RGB"
+            is_clean = is_plain and header.info.keys() <= _HARMLESS_INFO and segments <= {"APP0"}
+            return str(header.format), header.size if is_clean else None
+    except Exception:  # `decode` will say what is wrong
+        return "", None
 
 
 def _encoded(image: Image.Image, format: str, **options: int) -> Upload:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -51,15 +52,23 @@ class Vocabulary:
 
         mapped = list(self.mapping.values())
         index, mapped_labels = ClassIndex(classes), ClassIndex(list(self.mapping))
+        key_counts = Counter(map(spelling_key, names))
+        spellings = {name: key_counts[spelling_key(name)] for name in names}
+        as_written = {*classes, *self.mapping}
         class_of_label = np.full(len(names), DROPPED, np.int32)
         for position, name in enumerate(names):
             rows = mapped_labels.candidates(name)
             found = index.candidates(mapped[rows[0]] if rows else name)
             if len(found) > 1 or len({mapped[row] for row in rows}) > 1:
                 raise InputError(f"The label {name!r} fits several of your classes. Spell it so.")
-            # A label whose exact twin is also there is another class, not another spelling.
-            if found and (rows or classes[found[0]] == name or classes[found[0]] not in names):
+            # Full answers with both "cardigan" and "Cardigan" mean two classes by them.
+            if found and not (is_whole and spellings[name] > 1 and name not in as_written):
                 class_of_label[position] = found[0]
+        if not is_whole and (twins := [name for name in names if spellings[name] > 1]):
+            logger.warning(
+                f"The labels {some(sorted(twins, key=spelling_key))} differ only in spelling. "
+                "Unless --classes or --class-map joins them, they are separate classes."
+            )
         self._check_reached(classes, class_of_label, names, is_whole)
         return Join(tuple(classes), class_of_label)
 

@@ -83,18 +83,20 @@ def triton(scratch):
         program.chmod(0o755)
 
     repository = scratch / "models"
+    # The backend's interpreter ignores PYTHONPATH.
+    model = f"import sys\nsys.path.insert(0, {str(packages)!r})\n"
+    model += (MODELS / "triton_model.py").read_text()
     for config in MODELS.glob("*.pbtxt"):
         (repository / config.stem / "1").mkdir(parents=True)
         shutil.copy(config, repository / config.stem / "config.pbtxt")
         shutil.copy(MODELS / "labels.txt", repository / config.stem)
-        shutil.copy(MODELS / "triton_model.py", repository / config.stem / "1/model.py")
+        (repository / config.stem / "1/model.py").write_text(model)
 
     port = _free_port()
     libraries = [sysconfig.get_config_var("LIBDIR"), packages / "nvidia_pytriton.libs"]
     environment = {
         "LD_LIBRARY_PATH": os.pathsep.join(map(str, libraries)),
         "PYTHONHOME": sys.base_prefix,
-        "PYTHONPATH": str(packages),
     }
     command = [
         home / "bin/tritonserver",
@@ -127,7 +129,7 @@ def _running(command, environment, port, ready_path, scratch):
         deadline = time.monotonic() + 180
         while not _answers(url + ready_path):
             if process.poll() is not None or time.monotonic() > deadline:
-                raise Unavailable(f"{command[0]} did not start: {log.read_text()[-1500:]}")
+                raise Unavailable(f"{command[0]} did not start: see {log}")
             time.sleep(0.1)
         yield url
     finally:
