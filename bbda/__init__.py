@@ -9,7 +9,11 @@ __version__ = "0.1.0"
 
 # Public names are imported on first use, so that `import bbda` and `--help` load no torch.
 _HOMES = {
-    "adapt": "bbda.adaptation",
+    "adapt": "bbda.workflows.adaptation",
+    "demo": "bbda.workflows.demonstration",
+    "embed": "bbda.workflows.prediction",
+    "predict": "bbda.workflows.prediction",
+    "train_source": "bbda.workflows.source_training",
     "load": "bbda.models.model",
     "open_run": "bbda.runs",
     "evaluate": "bbda.evaluation.evaluating",
@@ -21,7 +25,6 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from bbda.adaptation import adapt as adapt
     from bbda.evaluation.evaluating import evaluate as evaluate
     from bbda.evaluation.report import report as report
     from bbda.evaluation.review import review as review
@@ -30,6 +33,11 @@ if TYPE_CHECKING:
     from bbda.runs import open_run as open_run
     from bbda.shipping.onnx_export import export as export
     from bbda.shipping.server import serve as serve
+    from bbda.workflows.adaptation import adapt as adapt
+    from bbda.workflows.demonstration import demo as demo
+    from bbda.workflows.prediction import embed as embed
+    from bbda.workflows.prediction import predict as predict
+    from bbda.workflows.source_training import train_source as train_source
 
 __all__ = ["BbdaError", "InputError", "SourceError", *_HOMES]
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Self, TextIO
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from bbda.tables import path_cell, text_cell, write_table
 
 UNANSWERED = -1
 """The class index of an image that the black box gave no answer for."""
+
+_HEADER = ("path", "label", "confidence", "unknown_score", "source_label")
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +75,12 @@ class Predictions:
             raise InputError(f"--unknown-threshold must be from 0 to 1, not {unknown_threshold}.")
         return replace(self, unknown_threshold=unknown_threshold)
 
-    def write_csv(self, file: Path, source: "Predictions | None" = None) -> None:
+    def records(self) -> list[dict[str, str | float]]:
+        """One dictionary an image, as `json` and `pandas.DataFrame` take them."""
+        columns = self.paths, self.labels, self.confidence.tolist(), self.unknown_score.tolist()
+        return [dict(zip(_HEADER[:-1], row, strict=True)) for row in zip(*columns, strict=True)]
+
+    def write_csv(self, file: str | Path | TextIO, source: "Predictions | None" = None) -> None:
         """Write the predictions table; `source_label` is the top label that `source` gave."""
         cells = np.array([text_cell(name) for name in self.label_names], dtype=object)
         source_classes = np.full(len(self), UNANSWERED) if source is None else source.best_class
@@ -84,5 +91,6 @@ class Predictions:
             map("{:.6f}".format, self.unknown_score.tolist()),
             cells[source_classes],
         )
-        header = ("path", "label", "confidence", "unknown_score", "source_label")
-        write_table(Path(file), header, zip(*columns, strict=True))
+        write_table(
+            Path(file) if isinstance(file, str) else file, _HEADER, zip(*columns, strict=True)
+        )

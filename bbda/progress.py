@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 
 Advance = Callable[[int], None]
 Listener = Callable[[str, int], AbstractContextManager[Advance]]
 
 # Process-wide, not a context variable: tasks also report from worker threads.
 _listeners: list[Listener] = []
+_check = ContextVar[Callable[[], None] | None]("check", default=None)
 
 
 @contextmanager
@@ -20,8 +22,27 @@ def listening(listener: Listener) -> Iterator[None]:
         _listeners.remove(listener)
 
 
-def track(description: str, total: int) -> AbstractContextManager[Advance]:
+@contextmanager
+def checking(check: Callable[[], None]) -> Iterator[None]:
+    """Call `check` whenever a task of this thread advances, so that it can stop it by raising."""
+    token = _check.set(check)
+    try:
+        yield
+    finally:
+        _check.reset(token)
+
+
+@contextmanager
+def track(description: str, total: int) -> Iterator[Advance]:
     """Open a task of `total` units; call what it yields with each number of units done."""
-    if _listeners and total > 0:
-        return _listeners[-1](description, total)
-    return nullcontext(lambda count: None)
+    check = _check.get()
+    is_heard = _listeners and total > 0
+    with _listeners[-1](description, total) if is_heard else nullcontext() as report:
+
+        def advance(count: int) -> None:
+            if check:
+                check()
+            if report:
+                report(count)
+
+        yield advance

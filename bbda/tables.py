@@ -4,9 +4,11 @@ import csv
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
+from typing import TextIO
 
 from bbda.errors import InputError
 from bbda.storage import replacing
@@ -100,12 +102,19 @@ def path_cell(path: str) -> str:
     return f"./{path}" if _FORMULA.match(path) or path[:1].isspace() else path
 
 
-def write_table(file: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Atomically write UTF-8 CSV. Pass names through `text_cell` and paths through `path_cell`."""
-    with (
-        replacing(file) as scratch,
-        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as text,
-    ):
-        writer = csv.writer(text)
+def write_table(
+    file: Path | TextIO, header: Sequence[str], rows: Iterable[Sequence[object]]
+) -> None:
+    """Write CSV to a stream or, atomically and as UTF-8, to a path.
+
+    Pass names through `text_cell` and paths through `path_cell`.
+    """
+    with ExitStack() as stack:
+        if isinstance(file, Path):
+            scratch = stack.enter_context(replacing(file))
+            file = stack.enter_context(
+                scratch.open("w", encoding="utf-8", errors="backslashreplace")
+            )
+        writer = csv.writer(file, lineterminator="\n")
         writer.writerow(map(text_cell, header))
         writer.writerows(rows)

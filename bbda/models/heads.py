@@ -2,10 +2,49 @@
 
 import math
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+COSINE_TEMPERATURE = 0.05
+_ROWS_TO_FIT = 16_384
+_ROWS_A_CHUNK = 65_536
+
+
+class Projection(nn.Module):
+    """Unit-length features, centred, on their leading principal components, at unit length."""
+
+    centre: Tensor
+    components: Tensor
+
+    def __init__(self, feature_size: int, size: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(feature_size))
+        self.register_buffer("components", torch.zeros(feature_size, size))
+
+    @classmethod
+    def fit(cls, features: Tensor, size: int) -> Self:
+        """Fit to features (n, D). The result has at most `size` components, widest first."""
+        sample = functional.normalize(features[:: max(1, len(features) // _ROWS_TO_FIT)].float())
+        projection = cls(sample.shape[1], min(size, *sample.shape))
+        projection.centre = sample.mean(dim=0)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            centred, count = (sample - projection.centre).cpu(), projection.components.shape[1]
+            projection.components = torch.svd_lowrank(centred, count, niter=2)[2].contiguous()
+        return projection.to(features.device)
+
+    def forward(self, features: Tensor) -> Tensor:
+        centred = functional.normalize(features) - self.centre
+        return functional.normalize(centred @ self.components)
+
+
+def principal_features(features: Tensor, size: int) -> Tensor:
+    """(n, at most `size`): `features` through a projection fitted to them."""
+    projection = Projection.fit(features, size)
+    return torch.cat([projection(chunk.float()) for chunk in features.split(_ROWS_A_CHUNK)])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,16 +53,66 @@ class HeadShape:
 
     feature_size: int
     class_count: int
+    projected_size: int | None = None
+    """The width of a fixed `Projection` in front."""
+    hidden_size: int | None = None
+    """The width of a residual two-layer adapter."""
+    is_cosine: bool = False
+    """Classify by cosine over a temperature, as the UB²DA authors do."""
 
 
 class Head(nn.Module):
+    """features -> fixed projection -> adapter -> classifier; the first two are optional."""
+
+    sharpness: Tensor
+    """A factor on the logits that calibrates the confidence, set after training."""
+
     def __init__(self, shape: HeadShape) -> None:
         super().__init__()
         self.shape = shape
-        self.classifier = nn.Linear(shape.feature_size, shape.class_count)
+        self.width = shape.projected_size or shape.feature_size
+        self.projection = (
+            Projection(shape.feature_size, self.width) if shape.projected_size else None
+        )
+        self.expand = nn.Linear(self.width, shape.hidden_size) if shape.hidden_size else None
+        self.shrink = nn.Linear(shape.hidden_size, self.width) if shape.hidden_size else None
+        if self.shrink is not None:  # the adapter starts as the identity
+            nn.init.zeros_(self.shrink.weight)
+            nn.init.zeros_(self.shrink.bias)
+        self.classifier = nn.Linear(self.width, shape.class_count, bias=not shape.is_cosine)
+        self.register_buffer("sharpness", torch.ones(()))
+
+    def project(self, features: Tensor) -> Tensor:
+        """The fixed part. Its result is scaled so that each component is of order 1."""
+        if self.projection is None:
+            return features
+        return self.projection(features) * math.sqrt(self.width)
+
+    def classify(self, projected: Tensor) -> tuple[Tensor, Tensor]:
+        """The trained part: φ(x) (B, width), at unit length in a cosine head, and logits (B, K)."""
+        adapted = projected
+        if self.expand is not None and self.shrink is not None:
+            adapted = projected + self.shrink(self.expand(projected).relu())
+        if not self.shape.is_cosine:
+            return adapted, self.classifier(adapted)
+        adapted = unit_rows(adapted)
+        return adapted, adapted @ unit_rows(self.classifier.weight).T / COSINE_TEMPERATURE
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Features (B, D) to class probabilities (B, K) and unknown scores (B,)."""
-        probabilities = functional.softmax(self.classifier(features), dim=1)
-        entropy = torch.special.entr(probabilities).sum(dim=1)
-        return probabilities, entropy / math.log(self.shape.class_count)
+        """Features (B, D) to class probabilities (B, K) and unknown scores (B,).
+
+        The unknown score is the entropy of UB²DA's eq. 1 over log(K), so its threshold is 1/2.
+        """
+        _, logits = self.classify(self.project(features))
+        unknown_score = (entropy(logits) / math.log(self.shape.class_count)).clamp(0, 1)
+        return (logits * self.sharpness).softmax(dim=1), unknown_score
+
+
+def unit_rows(rows: Tensor) -> Tensor:
+    return rows * (rows.square().sum(dim=1, keepdim=True) + 1e-12).rsqrt()
+
+
+def entropy(logits: Tensor) -> Tensor:
+    """(B,) in nats."""
+    log_probabilities = logits.log_softmax(dim=1)
+    return -(log_probabilities.exp() * log_probabilities).sum(dim=1)

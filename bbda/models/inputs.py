@@ -27,11 +27,9 @@ def drop_failures(
     """Leave out the images that could not be decoded."""
     if not failures:
         return images, features
-    if len(failures) == len(images):
-        index, reason = next(iter(failures.items()))
-        raise InputError(f"No image in {images.root} can be read. {images.file(index)}: {reason}")
-    kept = np.delete(np.arange(len(images)), list(failures))
-    return images.without(failures), features[kept]
+    readable = images.without(failures)
+    readable.require_any()
+    return readable, features[np.delete(np.arange(len(images)), list(failures))]
 
 
 def write_embeddings(file: Path, paths: list[str], features: np.ndarray) -> None:

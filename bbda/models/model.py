@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 
@@ -16,11 +16,11 @@ from bbda.errors import InputError
 from bbda.images import ImageSet, Preprocessing
 from bbda.models.devices import resolve_device
 from bbda.models.embedding import Embedder, embed
-from bbda.models.encoder import Encoder, create_encoder
+from bbda.models.encoder import Encoder, restore_encoder
 from bbda.models.heads import Head, HeadShape
 from bbda.models.inputs import drop_failures, open_inputs
 from bbda.predictions import Predictions
-from bbda.runs import MODEL_FILE, open_run
+from bbda.runs import MODEL_FILE, Run, open_run
 from bbda.storage import check_format_version, default_cache_dir, replacing
 
 FORMAT_VERSION = 1
@@ -139,10 +139,12 @@ class Model(nn.Module):
         return Embedder(self.image_encoder, self.device)
 
 
-def load(run: str | Path | None = None, device: str = "auto") -> Model:
-    """Load a model from a run folder (default: the latest) or its model.safetensors."""
-    is_file = run is not None and Path(run).expanduser().is_file()
-    file = Path(str(run)).expanduser() if is_file else open_run(run).folder / MODEL_FILE
+def load(run: Run | str | Path | None = None, device: str = "auto") -> Model:
+    """Load a model from a run (default: the latest), its folder, or its model.safetensors."""
+    if isinstance(run, str | Path) and Path(run).expanduser().is_file():
+        file = Path(run).expanduser()
+    else:
+        file = open_run(run).folder / MODEL_FILE
     try:
         with safe_open(file, framework="pt") as stored:
             description = json.loads((stored.metadata() or {})["bbda"])
@@ -150,12 +152,15 @@ def load(run: str | Path | None = None, device: str = "auto") -> Model:
             weights = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
     except (OSError, SafetensorError, KeyError, ValueError) as error:
         raise InputError(f"{file} is missing, damaged or not a bbda model.") from error
+    parts: dict[str, dict[str, Tensor]] = {"encoder": {}, "head": {}}
+    for name, value in weights.items():
+        part, _, rest = name.partition(".")
+        parts[part][rest] = value
     encoder = None
     if description["backbone"] is not None:
         size = description["preprocessing"]["size"]
-        encoder = create_encoder(description["backbone"], image_size=size, pretrained=False)
-        encoder.preprocessing = replace(encoder.preprocessing, **description["preprocessing"])
+        encoder = restore_encoder(description["backbone"], size, parts["encoder"])
     head = Head(HeadShape(**description["head"]))
+    head.load_state_dict(parts["head"])
     model = Model(encoder, head, description["classes"], description["unknown_threshold"])
-    model.load_state_dict(weights)
     return model.to(resolve_device(device))

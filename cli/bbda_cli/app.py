@@ -8,20 +8,38 @@ import typer
 
 import bbda
 from bbda_cli import configuration, display
-from bbda_cli.commands import cache, doctor, evaluate, export, query, report, review, serve
+from bbda_cli.commands import (
+    adapt,
+    cache,
+    demo,
+    doctor,
+    embed,
+    evaluate,
+    export,
+    predict,
+    query,
+    report,
+    review,
+    serve,
+    train_source,
+)
 
 EXIT_INTERRUPTED = 130
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-# Register a command with: app.command("name")(module.function)
-app.command("cache")(cache.cache)
+app.add_typer(adapt.app, name="adapt")
 app.command("eval")(evaluate.evaluate)
+app.command("predict")(predict.predict)
+app.command("demo")(demo.demo)
+app.command("query")(query.query)
 app.command("review")(review.review)
 app.command("report")(report.report)
 app.command("export")(export.export)
 app.command("serve")(serve.serve)
+app.command("train-source")(train_source.train_source)
+app.command("embed")(embed.embed)
+app.command("cache")(cache.cache)
 app.command("doctor")(doctor.doctor)
-app.command("query")(query.query)
 
 
 def _show_version(wanted: bool) -> None:

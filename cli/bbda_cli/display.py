@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,6 +21,15 @@ stdout = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 stderr = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 _SECONDS_BETWEEN_LOG_LINES = 10
+
+
+def is_first_rank() -> bool:
+    """Under `torchrun` every process runs the command, and one speaks for all."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def warn(message: str) -> None:
+    stderr.print(f"Warning: {message}", style="yellow")
 
 
 def print_json(result: dict[str, Any]) -> None:
@@ -42,17 +52,18 @@ def reporting() -> Iterator[None]:
     logger, handler = logging.getLogger("bbda"), _ConsoleHandler()
     logger.setLevel(logging.INFO)
     with ExitStack() as stack:
-        logger.addHandler(handler)
-        stack.callback(logger.removeHandler, handler)
-        listener = _Bars().task if sys.stderr.isatty() else _logged_task
-        stack.enter_context(progress.listening(listener))
+        if is_first_rank():
+            logger.addHandler(handler)
+            stack.callback(logger.removeHandler, handler)
+            listener = _Bars().task if sys.stderr.isatty() else _logged_task
+            stack.enter_context(progress.listening(listener))
         yield
 
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
-            stderr.print(f"Warning: {record.getMessage()}", style="yellow")
+            warn(record.getMessage())
         else:
             stderr.print(record.getMessage())
 

@@ -1,0 +1,1 @@
+"""The two methods, and what the default recipe adds to them."""

@@ -1,0 +1,116 @@
+"""The options of the two methods. Fields left at None take the recipe's value."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from bbda.errors import InputError
+from bbda.settings.base import option
+from bbda.settings.querying import QuerySettings
+from bbda.settings.training import TrainingSettings
+
+_BUDGET = re.compile(r"(?P<count>[0-9]+)|(?P<percent>[0-9]*\.?[0-9]+) ?%")
+
+
+def _method_option(default: Any, help: str, **limits: float) -> Any:
+    return option(default, help, group="The method", **limits)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaptSettings(QuerySettings, TrainingSettings):
+    method: ClassVar[str]
+    additions: ClassVar[tuple[str, ...]]
+    """What the default recipe adds to the paper, by the names that `without` takes."""
+
+    query_budget: int | str | None = option(
+        None, "The most images to send, as 500 or 10%. Default: all.", group="The black box"
+    )
+    recipe: Literal["default", "paper"] = _method_option("default", "Ours, or the paper's own.")
+    without: tuple[str, ...] = _method_option(
+        (), "Leave out one of the default recipe's additions, by name. Repeatable."
+    )
+    sample_size: int | None = _method_option(
+        None,
+        "Train on at most this many images; all are labelled. Default: 100,000, or all in the "
+        "paper recipe.",
+        at_least=2,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.images_to_send(1)
+        for name in self.without:
+            if name not in self.additions:
+                raise InputError(f"--without takes {', '.join(self.additions)}; not {name!r}.")
+
+    def images_to_send(self, image_count: int) -> int:
+        """The query budget as a number of images."""
+        if self.query_budget is None:
+            return image_count
+        match = _BUDGET.fullmatch(str(self.query_budget).strip())
+        if (
+            not match
+            or not float(match[match.lastgroup or 0])
+            or float(match["percent"] or 0) > 100
+        ):
+            raise InputError(
+                "--query-budget must be a number of images, such as 500, or a share, such as 10%; "
+                f"not {self.query_budget!r}."
+            )
+        if match["count"]:
+            return min(int(match["count"]), image_count)
+        return math.floor(float(match["percent"]) * image_count / 100 + 1e-9)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IterLNLSettings(AdaptSettings):
+    method = "iterlnl"
+    additions = ("prior", "graph", "centroids", "trust")
+
+    rounds: int | None = _method_option(None, "M: rounds of labelling and training.", at_least=1)
+    gamma: float = _method_option(
+        0.9, "γ, eq. 8: labels above this confidence count as clean.", at_least=0, at_most=1
+    )
+    kappa: float | None = _method_option(
+        None, "κ, eq. 9: 1 turns the rescaling off. Default: 1, or the paper's 2.", above=0
+    )
+    buffer_length: int = _method_option(
+        100, "h: the losses remembered for each class.", at_least=1, at_most=10**5
+    )
+    ramp_share: float = _method_option(
+        0.5, "n_k / N, eq. 6: the share of a round over which the keep rate falls.", above=0
+    )
+    category_wise: bool = _method_option(True, "Select by class (eq. 11), not over the batch.")
+    noise_rate: float | None = _method_option(
+        None, "A fixed ε in place of the estimate; 0 keeps every label.", at_least=0, at_most=1
+    )
+    validation_labels: Path | None = _method_option(
+        None, "'With Val': a CSV of path,label from which the noise rate alone is measured."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class UniversalSettings(AdaptSettings):
+    method = "universal"
+    additions = ("prior", "graph", "clusters", "threshold")
+
+    prototypes: int = _method_option(100, "M, eq. 7.", at_least=1, at_most=10**5)
+    rho: float | None = _method_option(
+        None,
+        "ρ, eq. 6: the margin around log(K)/2. Default: 0.5, and less for few classes.",
+        at_least=0,
+    )
+    beta: float = _method_option(1.0, "β, eq. 10: the regulariser's weight.", at_least=0)
+    distillation: bool = _method_option(True, "The loss of eq. 4.")
+    self_training: bool = _method_option(True, "Entropy separation, eq. 5.")
+    regulariser: bool = _method_option(True, "The prototype regulariser, eq. 9.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.distillation or self.self_training or self.regulariser):
+            raise InputError("All three loss terms are off. Keep at least one.")
+
+
+METHODS = {settings.method: settings for settings in (IterLNLSettings, UniversalSettings)}

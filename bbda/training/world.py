@@ -1,0 +1,93 @@
+"""The processes that train together under `torchrun`; without it, a world of one."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, distributed
+
+from bbda.models.devices import resolve_device
+
+# The other ranks wait while the leader asks the black box, which can take days.
+_PATIENCE = timedelta(days=30)
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def is_leader(self) -> bool:
+        """The leader alone asks the black box and writes the run folder."""
+        return self.rank == 0
+
+    def share(self, rows: Tensor) -> Tensor:
+        """This rank's part of rows that every rank holds. `gather` undoes it for equal parts."""
+        return rows if self.size == 1 else rows.tensor_split(self.size)[self.rank]
+
+    def gather(self, part: Tensor) -> Tensor:
+        """Every rank's equally long `part`, in rank order."""
+        if self.size == 1:
+            return part
+        whole = part.new_empty(self.size * len(part), *part.shape[1:])
+        distributed.all_gather(list(whole.chunk(self.size)), part.contiguous())
+        return whole
+
+    def add_up(self, values: Tensor) -> Tensor:
+        """Replace `values` with their sum over the ranks."""
+        if self.size > 1:
+            distributed.all_reduce(values)
+        return values
+
+    def broadcast(self, tensors: dict[str, Tensor], sender: int = 0) -> dict[str, Tensor]:
+        """The sender's `tensors`, whatever their names and shapes; others get them on the CPU."""
+        if self.size == 1:
+            return tensors
+        is_sender = self.rank == sender
+        packed = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
+        payload = bytearray(safetensors.torch.save(packed if is_sender else {}))
+        length = torch.tensor(len(payload))
+        distributed.broadcast(length, sender)
+        payload = payload if is_sender else bytearray(int(length))
+        distributed.broadcast(torch.frombuffer(payload, dtype=torch.uint8), sender)
+        return tensors if is_sender else safetensors.torch.load(bytes(payload))
+
+
+def json_tensor(value: object) -> Tensor:
+    """`value` as bytes, to travel beside tensors without pickle; `json_value` reads it back."""
+    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+
+
+def json_value(tensor: Tensor) -> Any:
+    return json.loads(tensor.numpy().tobytes())
+
+
+@contextmanager
+def joining(device_name: str) -> Iterator[World]:
+    """Join the process group that `torchrun` describes in the environment, if there is one."""
+    device = resolve_device(device_name)
+    is_launched = int(os.environ.get("WORLD_SIZE", "1")) > 1 and "MASTER_ADDR" in os.environ
+    if is_launched and device.type == "cuda" and ":" not in device_name:
+        device = resolve_device(f"cuda:{os.environ.get('LOCAL_RANK', '0')}")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not is_launched:
+        yield World(device)
+        return
+    is_ours = not distributed.is_initialized()
+    if is_ours:
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        distributed.init_process_group(backend, timeout=_PATIENCE)
+    try:
+        yield World(device, distributed.get_rank(), distributed.get_world_size())
+    finally:
+        if is_ours:
+            distributed.destroy_process_group()

@@ -1,0 +1,1 @@
+"""Whole jobs, from a folder to a run. The public API is made of these."""

@@ -1,0 +1,156 @@
+"""`bbda.adapt`: from unlabelled images and a black box to a run folder."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bbda import runs
+from bbda.errors import InputError
+from bbda.evaluation.labels import class_indices, read_labels
+from bbda.images import ImageSet
+from bbda.methods import fusion, iterlnl, universal
+from bbda.methods.evidence import Evidence
+from bbda.methods.recipes import schedule_for
+from bbda.settings.adaptation import METHODS, AdaptSettings, IterLNLSettings, UniversalSettings
+from bbda.sources import Answers, Source, SourceSpec, open_sources
+from bbda.workflows.asking import asking, from_leader, rows_of, worth_asking
+from bbda.workflows.job import Job, starting
+
+logger = logging.getLogger(__name__)
+
+_LEAST_IMAGES = 2
+_DEFAULT_SAMPLE_SIZE = 100_000
+
+
+def adapt(
+    method: str,
+    source_api: SourceSpec | Sequence[SourceSpec],
+    target_dir: str | Path,
+    out: str | Path | None = None,
+    **options: Any,
+) -> runs.Run:
+    """Train a model for the images in `target_dir` from a black box's answers about them.
+
+    Args:
+        method: "iterlnl" if the images hold only the source's classes, else "universal".
+        source_api: A URL, a callable, `python:module:function`, a TOML description or a file of
+            saved answers; or a list of these.
+        target_dir: A folder of images, or a .npz or .npy file of embeddings.
+        out: The run folder. Default: a new one under `runs/`.
+        options: The command line's options with underscores, which are the fields of
+            `IterLNLSettings` or `UniversalSettings`: `backbone=`, `query_budget="10%"`, ...
+    """
+    if method not in METHODS:
+        raise InputError(f"The method must be {' or '.join(METHODS)}, not {method!r}.")
+    return adapt_with(METHODS[method].from_options(options), source_api, target_dir, out)
+
+
+def adapt_with(
+    settings: AdaptSettings,
+    source_api: SourceSpec | Sequence[SourceSpec],
+    target_dir: str | Path,
+    out: str | Path | None = None,
+) -> runs.Run:
+    """`adapt`, given its options as settings."""
+    specs = source_api if isinstance(source_api, list | tuple) else [source_api]
+    sources = open_sources(specs, settings)
+    validation_file = settings.validation_labels if isinstance(settings, IterLNLSettings) else None
+    if validation_file:
+        read_labels(validation_file)  # a bad file must cost no call
+
+    with starting(settings.method, settings, target_dir, out) as job:
+        answers = _ask_and_prepare(job, sources if job.world.is_leader else [], settings)
+        classes = fusion.all_classes(answers)
+        if len(classes) < 2:
+            raise InputError(
+                f"Every answer names the one class {classes[0]!r}, so there is nothing to tell "
+                "apart. Check the source with `bbda query`, or give its classes with --classes."
+            )
+        rows = _training_rows(answers, settings)
+        target = job.target(rows, len(classes))
+        evidence = Evidence.gather(answers, classes, rows, job.world.device)
+        validation = _validation(validation_file, job.images, classes, rows, job.world.device)
+        trainer = job.trainer(evidence.given, validation)
+        if isinstance(settings, IterLNLSettings):
+            student = iterlnl.train(target, evidence, settings, trainer, validation)
+            threshold = None
+        else:
+            assert isinstance(settings, UniversalSettings)
+            if settings.prototypes > len(rows):
+                logger.info(f"Using {len(rows):,} prototypes: there are no more images than that.")
+            student = universal.train(target, evidence, settings, trainer)
+            threshold = universal.UNKNOWN_THRESHOLD
+
+        schedule = schedule_for(settings.method, settings.recipe, target.regime, settings)
+        source = fusion.source_predictions(answers, job.images, classes, threshold is not None)
+        record = {
+            "sources": [source_answers.description for source_answers in answers],
+            "schedule": asdict(schedule) | {"images": len(rows)},
+            "history": trainer.history,
+        }
+        del answers, evidence, target  # at a million images these are most of the memory
+        run = job.finish(student, classes, threshold, source, record)
+    runs.remember_as_latest(run.folder)
+    return run
+
+
+def _ask_and_prepare(job: Job, sources: list[Source], settings: AdaptSettings) -> list[Answers]:
+    """Every source's answers about `job.images`, once those are the readable ones."""
+    _require_images(job.images, settings)
+    if settings.query_budget is None:
+        with asking(sources, job.images) as wait_for_answers:
+            readable = job.prepare()
+            answers = [rows_of(source, readable) for source in wait_for_answers()]
+        _require_images(job.images, settings)
+    else:  # the features decide what is asked, so nothing can overlap
+        job.prepare()
+        _require_images(job.images, settings)
+        chosen = worth_asking(job.features, settings.images_to_send(len(job.images)))
+        with asking(sources, job.images, chosen) as wait_for_answers:
+            answers = wait_for_answers()
+    job.lap("asking and embedding")
+    return from_leader(answers, job.world)
+
+
+def _require_images(images: ImageSet, settings: AdaptSettings) -> None:
+    if len(images) < _LEAST_IMAGES:
+        raise InputError(
+            f"{images.root} holds one usable image. Adaptation needs at least {_LEAST_IMAGES} "
+            "different ones, and gains from about ten of each class."
+        )
+    if settings.images_to_send(len(images)) < _LEAST_IMAGES:
+        raise InputError(
+            f"--query-budget {settings.query_budget} allows fewer than {_LEAST_IMAGES} of the "
+            f"{len(images):,} images. Allow several for each class."
+        )
+
+
+def _training_rows(answers: list[Answers], settings: AdaptSettings) -> np.ndarray:
+    """All images or, of very many, a random sample in which answered images come first."""
+    answered = np.logical_or.reduce([source.answered for source in answers])
+    if answered.sum() < _LEAST_IMAGES:
+        raise InputError("Only one image has an answer. Check the source with `bbda query`.")
+    is_unlimited = settings.sample_size is None and settings.recipe == "paper"
+    size = len(answered) if is_unlimited else settings.sample_size or _DEFAULT_SAMPLE_SIZE
+    if size >= len(answered):
+        return np.arange(len(answered))
+    logger.info(f"Training on {size:,} of the {len(answered):,} images (--sample-size).")
+    priority = answered + np.random.default_rng(settings.seed).random(len(answered))
+    return np.sort(np.argpartition(-priority, size)[:size])
+
+
+def _validation(
+    file: Path | None, images: ImageSet, classes: list[str], rows: np.ndarray, device: torch.device
+) -> Tensor | None:
+    """The "with Val" labels of the training rows: the only labels that adaptation ever reads."""
+    if file is None:
+        return None
+    labels = np.full(len(images), iterlnl.NO_LABEL)
+    np.maximum.at(labels, images.rows, class_indices(file, images.paths, classes, images.root))
+    return torch.from_numpy(labels[rows]).to(device)

@@ -1,0 +1,94 @@
+"""Asking the black boxes while other work goes on, within the query budget, once for all ranks."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bbda import progress
+from bbda.images import ImageSet
+from bbda.methods.search import representatives
+from bbda.models.heads import principal_features
+from bbda.sources import Answers, Source
+from bbda.training.world import World, json_tensor, json_value
+
+_CHOICE_FEATURE_SIZE = 128
+
+
+@contextmanager
+def asking(
+    sources: Sequence[Source], images: ImageSet, chosen: np.ndarray | None = None
+) -> Iterator[Callable[[], list[Answers]]]:
+    """Ask in the background, and yield a function that waits for the answers.
+
+    If a source fails, the block's own tasks stop at their next step. If the block fails, no
+    further call is made. Only `chosen` images are sent; answers already paid for are used too.
+    """
+    stop = threading.Event()
+
+    def ask(source: Source) -> Answers:
+        if chosen is None:
+            return source.ask(images, stop=stop)
+        # A file of saved answers stands in for an endpoint, so the budget applies to it in full.
+        wanted = np.zeros(len(images), bool) if source.protocol == "saved" else source.known(images)
+        wanted[chosen] = True
+        return source.ask(images, wanted, stop)
+
+    def raise_failures() -> None:
+        for future in futures:
+            if future.done():
+                future.result()
+
+    def answers() -> list[Answers]:
+        wait(futures, return_when=FIRST_EXCEPTION)
+        raise_failures()
+        return [future.result() for future in futures]
+
+    with ThreadPoolExecutor(max(1, len(sources))) as pool:
+        try:
+            futures = [pool.submit(ask, source) for source in sources]
+            with progress.checking(raise_failures):
+                yield answers
+        finally:
+            stop.set()
+
+
+def worth_asking(features: Tensor, count: int) -> np.ndarray:
+    """The `count` images whose answers say most about the rest. The seed plays no part, so
+    another seed or method asks about the same images and pays nothing."""
+    return representatives(principal_features(features, _CHOICE_FEATURE_SIZE), count).numpy()
+
+
+def rows_of(answers: Answers, rows: np.ndarray) -> Answers:
+    """The answers about the sorted, distinct `rows`."""
+    if len(rows) == len(answers.answered):
+        return answers
+    kept = {name: getattr(answers, name)[rows] for name in ("answered", "seen", "distributions")}
+    return replace(answers, **kept, failures={})
+
+
+def from_leader(answers: list[Answers], world: World) -> list[Answers]:
+    """The leader's answers, on every rank."""
+    if world.size == 1:
+        return answers
+    sent = {"facts": json_tensor([(a.classes, a.label_only, a.description) for a in answers])}
+    for index, source in enumerate(answers):
+        for name in ("answered", "seen", "distributions"):
+            sent[f"{name}{index}"] = torch.from_numpy(getattr(source, name))
+    received = world.broadcast(sent)
+    return [
+        Answers(
+            tuple(classes),
+            received[f"answered{index}"].numpy(),
+            received[f"seen{index}"].numpy(),
+            label_only,
+            description,
+            received[f"distributions{index}"].numpy(),
+        )
+        for index, (classes, label_only, description) in enumerate(json_value(received["facts"]))
+    ]

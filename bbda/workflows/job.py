@@ -1,0 +1,213 @@
+"""The steps that `adapt` and `train-source` share, from opening the images to the finished run."""
+
+import hashlib
+import json
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import bbda
+from bbda.errors import BbdaError, InputError
+from bbda.methods.target import Target
+from bbda.models.embedding import embed
+from bbda.models.encoder import Encoder, create_encoder
+from bbda.models.inputs import drop_failures, open_inputs
+from bbda.models.model import Model
+from bbda.models.pixels import load_pixels
+from bbda.predictions import Predictions
+from bbda.runs import Run
+from bbda.settings.querying import QuerySettings
+from bbda.settings.training import TrainingSettings
+from bbda.storage import default_cache_dir
+from bbda.training.checkpoints import Checkpoint
+from bbda.training.loop import Trainer
+from bbda.training.students import Pixels, Student
+from bbda.training.world import World, joining, json_tensor, json_value
+from bbda.workflows.run_folder import RunFolder, claiming
+
+_BLURRED_SIDE = 14
+_NO_BEARING_ON_TRAINING = {"force", "checkpoint_seconds", *asdict(QuerySettings())}
+
+
+class Job:
+    """One run in the making. Every rank has one; the leader's alone has a folder.
+
+    Attributes:
+        images: All that were found and, after `prepare`, the readable ones.
+        features: (len(images), D), after `prepare`.
+    """
+
+    features: Tensor
+
+    def __init__(
+        self, method: str, settings: TrainingSettings, images_dir: Path, world: World
+    ) -> None:
+        self.method, self.settings, self.world = method, settings, world
+        self.folder: RunFolder | None = None
+        self._timings: dict[str, float] = {}
+        self._lap_start = time.perf_counter()
+        self._cache_dir = settings.cache_dir or default_cache_dir()
+        self.images, embeddings = open_inputs(images_dir, self._cache_dir)
+        self._has_images = embeddings is None
+        if embeddings is not None:
+            self.features = embeddings
+            if settings.tune == "full":
+                raise InputError("--tune full needs images, not embeddings. Use --tune head.")
+        self._encoder: Encoder | None = None
+        self._pixels: tuple[np.ndarray, np.ndarray] | None = None
+
+    def lap(self, stage: str) -> None:
+        """Note that `stage`, which began when the last one ended, is over."""
+        started, self._lap_start = self._lap_start, time.perf_counter()
+        self._timings[stage] = round(self._lap_start - started, 2)
+
+    def open_encoder(self) -> None:
+        if not self._has_images:
+            return
+        settings = self.settings
+        torch.manual_seed(settings.seed)
+        self._encoder = create_encoder(settings.backbone, settings.weights, settings.image_size)
+        if settings.tune == "head" and not self._encoder.is_pretrained:
+            raise InputError(f"{settings.backbone} has no pretrained weights. Use --tune full.")
+
+    def prepare(self) -> np.ndarray:
+        """Compute features and pixels. Returns the former indices of the images that remain."""
+        encoder, pixels = self._encoder, None
+        failures: dict[int, str] = {}
+        if encoder is not None and encoder.is_pretrained:
+            self.features, failures = self._embed(encoder)
+        if encoder is not None and (self.settings.tune == "full" or not encoder.is_pretrained):
+            pixels, more_failures = load_pixels(self.images, encoder.preprocessing, self._cache_dir)
+            failures |= more_failures
+            if not encoder.is_pretrained:
+                self.features = torch.cat([*map(_blurred, torch.from_numpy(pixels).split(1024))])
+        readable = np.delete(np.arange(len(self.images)), list(failures))
+        self._pixels = None if pixels is None else (pixels, readable)
+        self.images, self.features = drop_failures(self.images, self.features, failures)
+        return readable
+
+    def target(self, rows: np.ndarray, class_count: int) -> Target:
+        """The images at the sorted `rows`, to train on."""
+        device, pixels = self.world.device, None
+        features = self.features if len(rows) == len(self.features) else self.features[rows]
+        if self._pixels is not None:
+            cached, readable = self._pixels
+            pixels = Pixels(cached, readable[rows], device)
+        return Target(features.to(device), class_count, self.world, self._encoder, pixels)
+
+    def trainer(self, *supervision: Tensor | None) -> Trainer:
+        """A trainer that resumes if the settings, images and `supervision` are what they were."""
+        settings = {
+            k: v for k, v in asdict(self.settings).items() if k not in _NO_BEARING_ON_TRAINING
+        }
+        facts = [bbda.__version__, self.world.device.type, self.method, settings]
+        fingerprint = hashlib.sha256(json.dumps(facts, default=str).encode())
+        for tensor in (self.features, *supervision):
+            if tensor is not None:
+                fingerprint.update(tensor.cpu().contiguous().numpy().data)
+        file = self.folder.checkpoint_file if self.folder else None
+        seconds = self.settings.checkpoint_seconds
+        checkpoint = Checkpoint(file, fingerprint.hexdigest(), seconds, self.world)
+        return Trainer(self.world, self.settings.seed, checkpoint)
+
+    def finish(
+        self,
+        student: Student,
+        classes: list[str],
+        unknown_threshold: float | None,
+        source: Predictions,
+        record: dict[str, Any],
+    ) -> Run:
+        """Label every image just as `predict` would, and write the run. Every rank returns it."""
+        self.lap("training")
+        model = Model(student.encoder or self._encoder, student.head, classes, unknown_threshold)
+        features = self.features if student.encoder is None else self._embed(student.encoder)[0]
+        written = None
+        if self.folder is not None:
+            resolved = asdict(self.settings) | {
+                "tune": "head" if student.encoder is None else "full",
+                "device": str(self.world.device),
+                "cache_dir": self._cache_dir,
+            }
+            settings = json.loads(json.dumps(resolved, default=lambda path: str(path.absolute())))
+            record = {
+                "method": self.method,
+                "settings": settings,
+                "timings": self._timings,
+            } | record
+            self.folder.write_predictions(model, self.images, features, source, record)
+            self.lap("predicting")
+            run = self.folder.finish(record)
+            written = str(run.folder), run.record
+        folder, record = json_value(self.world.broadcast({"run": json_tensor(written)})["run"])
+        return Run(Path(folder), record)
+
+    def _embed(self, encoder: Encoder) -> tuple[Tensor, dict[int, str]]:
+        """Each rank embeds its share of the images, and all get the whole."""
+        world = self.world
+        if world.size == 1:
+            return embed(encoder, self.images, world.device, self._cache_dir)
+        share = world.share(torch.arange(len(self.images))).tolist()
+        features, failures = embed(
+            encoder, self.images.subset(share), world.device, self._cache_dir
+        )
+        reasons = [(share[index], reason) for index, reason in failures.items()]
+        own = {"features": features, "failures": json_tensor(reasons)}
+        parts = [world.broadcast(own, sender) for sender in range(world.size)]
+        failed = [pair for part in parts for pair in json_value(part["failures"])]
+        return torch.cat([part["features"] for part in parts]), dict(failed)
+
+
+@contextmanager
+def starting(
+    method: str, settings: TrainingSettings, images_dir: str | Path, out: str | Path | None
+) -> Iterator[Job]:
+    """Check everything that can be checked free of charge, and hold the run folder."""
+    images_dir = Path(images_dir).expanduser()
+    with ExitStack() as stack:
+        stack.enter_context(_explaining_lack_of_memory())
+        world = stack.enter_context(joining(settings.device))
+        # The caller's random state and gradient mode are theirs.
+        stack.enter_context(
+            torch.random.fork_rng([world.device] if world.device.type == "cuda" else [])
+        )
+        stack.enter_context(torch.enable_grad())
+        job = Job(method, settings, images_dir, world)
+        if world.is_leader:
+            folder = None if out is None else Path(out).expanduser()
+            name = f"{method}-{images_dir.resolve().stem}"
+            job.folder = stack.enter_context(claiming(folder, name, images_dir, settings.force))
+        job.open_encoder()
+        job.lap("starting")
+        yield job
+
+
+@contextmanager
+def _explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # torch's CPU allocator raises a plain RuntimeError.
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(
+            error
+        ):
+            raise BbdaError(
+                "Out of memory. Repeat the command with a smaller --batch-size, --sample-size, "
+                "--image-size or --backbone. Answers and features so far are cached."
+            ) from error
+        raise
+
+
+def _blurred(pixels: Tensor) -> Tensor:
+    """Stand-in features for an untrained encoder: small, soft copies of (B, T, T, 3) images."""
+    planes = pixels.permute(0, 3, 1, 2).float()
+    size = (_BLURRED_SIDE, _BLURRED_SIDE)
+    return functional.interpolate(planes, size, mode="bilinear", antialias=True).flatten(1)

@@ -1,0 +1,81 @@
+"""`bbda.predict` and `bbda.embed`: one pass of a network over a folder, with no black box."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from bbda.errors import InputError
+from bbda.images import ImageSet, scan
+from bbda.models import embedding
+from bbda.models.devices import resolve_device
+from bbda.models.encoder import create_encoder
+from bbda.models.inputs import drop_failures, write_embeddings
+from bbda.models.model import load
+from bbda.predictions import Predictions
+from bbda.runs import Run
+from bbda.settings.training import EncoderSettings
+from bbda.shipping.links import check_destination, write_class_folders
+from bbda.storage import default_cache_dir, refuse_overwrite
+
+logger = logging.getLogger(__name__)
+
+_SKIPPED_SHOWN = 5
+
+
+def predict(
+    run: Run | str | Path,
+    images: str | Path,
+    out: str | Path | None = None,
+    *,
+    links: str | Path | None = None,
+    unknown_threshold: float | None = None,
+    device: str = "auto",
+    cache_dir: str | Path | None = None,
+    force: bool = False,
+) -> Predictions:
+    """Label a folder of images, or a file of embeddings, with a run's model.
+
+    Args:
+        out: A CSV file to write, in the form of predictions.csv.
+        links: A folder to fill with one subfolder of links for each label.
+    """
+    images = Path(images).expanduser()
+    if out is not None:
+        refuse_overwrite(Path(out).expanduser(), force)
+    if links is not None:
+        check_destination(images, Path(links).expanduser())
+    model = load(run, device)
+    predictions, found = model.predict_images(images, unknown_threshold, cache_dir)
+    _report_skipped(found)
+    if out is not None:
+        predictions.write_csv(Path(out).expanduser())
+    if links is not None:
+        write_class_folders(predictions, images, Path(links).expanduser())
+    return predictions
+
+
+def embed(images: str | Path, out: str | Path, **options: Any) -> ImageSet:
+    """Write a folder's features as a .npz file, which `adapt` and `predict` take in its place.
+
+    `options` are the fields of `EncoderSettings`.
+    """
+    settings, out = EncoderSettings.from_options(options), Path(out).expanduser()
+    if out.suffix != ".npz":
+        raise InputError(f"The name of the embeddings file must end in .npz: {out}.")
+    refuse_overwrite(out, settings.force)
+    device, cache_dir = resolve_device(settings.device), settings.cache_dir or default_cache_dir()
+    found = scan(Path(images).expanduser(), cache_dir)
+    encoder = create_encoder(settings.backbone, settings.weights, settings.image_size)
+    if not encoder.is_pretrained:
+        raise InputError(f"{settings.backbone} has no pretrained weights to embed with.")
+    found, features = drop_failures(found, *embedding.embed(encoder, found, device, cache_dir))
+    _report_skipped(found)
+    write_embeddings(out, found.paths, features.numpy()[found.rows])
+    return found
+
+
+def _report_skipped(images: ImageSet) -> None:
+    for path, reason in images.skipped[:_SKIPPED_SHOWN]:
+        logger.warning(f"Skipped {path}: {reason}.")
+    if len(images.skipped) > _SKIPPED_SHOWN:
+        logger.warning(f"Skipped {len(images.skipped):,} files in all.")

@@ -1,0 +1,141 @@
+"""Claiming a run folder, and filling it so that no crash or mistake costs a finished run."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+from platform import python_version
+from typing import Any
+
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+import bbda
+from bbda import runs
+from bbda.errors import InputError
+from bbda.evaluation.checks import label_free_checks
+from bbda.evaluation.report import write_report
+from bbda.images import ImageSet
+from bbda.models.heads import principal_features
+from bbda.models.model import Model
+from bbda.predictions import Predictions
+from bbda.tables import path_cell, text_cell, write_table
+
+_WORK_FOLDER = ".unfinished"
+_RESULT_FILES = (
+    runs.MODEL_FILE,
+    runs.DETAILS_FILE,
+    runs.PREDICTIONS_FILE,
+    runs.SKIPPED_FILE,
+    runs.REPORT_FILE,
+)
+_STORED_FEATURE_SIZE = 64
+
+
+class RunFolder:
+    """A folder that this process alone is writing. Results gather in `work` until `finish`."""
+
+    def __init__(self, folder: Path) -> None:
+        # The inner folder has the run's name, which the report shows.
+        self.folder, self.work = folder, folder / _WORK_FOLDER / folder.resolve().name
+        self.checkpoint_file = self.work / "checkpoint.safetensors"
+
+    def write_predictions(
+        self,
+        model: Model,
+        images: ImageSet,
+        features: Tensor,
+        source: Predictions,
+        record: dict[str, Any],
+    ) -> None:
+        """Label `images` from their `features`, store the results, and complete `record`."""
+        predictions = model.predict_features(features, images.paths, images.rows)
+        stored_features = principal_features(features, _STORED_FEATURE_SIZE).numpy()[images.rows]
+        model.save(self.work / runs.MODEL_FILE)
+        predictions.write_csv(self.work / runs.PREDICTIONS_FILE, source)
+        skipped = ((path_cell(path), text_cell(reason)) for path, reason in images.skipped)
+        write_table(self.work / runs.SKIPPED_FILE, ("path", "reason"), skipped)
+        digests = [images.digests[row] for row in images.rows.tolist()]
+        runs.write_details(self.work, predictions, source, digests, stored_features)
+        record |= {
+            "finished": True,
+            "finished_at": datetime.now(UTC).isoformat(timespec="microseconds"),
+            "classes": model.classes,
+            "unknown_threshold": model.unknown_threshold,
+            **model.describe_encoder(),
+            "target_dir": str(images.root.absolute()),
+            "counts": {
+                "found": len(images.paths) + len(images.skipped),
+                "used": len(images.paths),
+                "skipped": len(images.skipped),
+                "distinct": len(images),
+                "answered": int(source.answered.sum()),
+            },
+            "checks": label_free_checks(predictions, source, stored_features),
+            "versions": {"bbda": bbda.__version__, "python": python_version()}
+            | {name: version(name) for name in ("torch", "timm", "numpy", "pillow")},
+        }
+
+    def finish(self, record: dict[str, Any]) -> runs.Run:
+        """Add the report, and move the results into place."""
+        write_report(runs.Run(self.work, record))
+        # run.json says whether the files belong together, so it changes first and last.
+        runs.write_record(self.folder, {"finished": False})
+        for name in _RESULT_FILES:
+            (self.work / name).replace(self.folder / name)
+        runs.write_record(self.folder, record)
+        self.checkpoint_file.unlink(missing_ok=True)
+        return runs.open_run(self.folder)
+
+
+@contextmanager
+def claiming(out: Path | None, name: str, images_dir: Path, force: bool) -> Iterator[RunFolder]:
+    """Hold `out` or, without one, the first of runs/NAME, runs/NAME-2, ... that is not in use."""
+    numbered = (runs.RUNS_FOLDER / (name if n == 1 else f"{name}-{n}") for n in count(1))
+    for folder in numbered if out is None else [out]:
+        refusal = _refusal(folder, images_dir, force and out is not None)
+        if refusal is None:
+            is_new = not folder.exists()
+            claimed = RunFolder(folder)
+            claimed.work.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(claimed.work / "lock", blocking=False)
+            try:
+                lock.acquire()
+                break
+            except Timeout:
+                refusal = f"Another bbda is writing {folder}. Wait for it, or name another --out."
+        if out is not None:
+            raise InputError(refusal)
+    try:
+        if runs.read_record(folder) is None:  # also keeps scans out of a run inside the target
+            runs.write_record(folder, {"finished": False})
+        yield claimed
+    finally:
+        lock.release()
+        if not claimed.checkpoint_file.exists():  # nothing to resume, so nothing is left behind
+            shutil.rmtree(claimed.work.parent, ignore_errors=True)
+            if not any((folder / name).exists() for name in _RESULT_FILES):
+                (folder / runs.RECORD_FILE).unlink(missing_ok=True)
+                if is_new:
+                    with suppress(OSError):
+                        folder.rmdir()
+
+
+def _refusal(folder: Path, images_dir: Path, force: bool) -> str | None:
+    if not folder.exists():
+        return None
+    if not folder.is_dir():
+        return f"{folder} is a file. --out names a folder."
+    if (record := runs.read_record(folder)) is not None:
+        if record["finished"] and not force:
+            return f"{folder} holds a finished run. Name another --out, or pass --force."
+        return None
+    names = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
+    if names and folder.resolve().is_relative_to(images_dir.resolve()):
+        return f"{folder} is part of the image folder. Name a new folder as --out."
+    if (taken := names.intersection(_RESULT_FILES)) and not force:
+        return f"{folder / min(taken)} would be replaced. Name another --out, or pass --force."
+    return None

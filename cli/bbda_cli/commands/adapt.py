@@ -1,0 +1,62 @@
+"""`bbda adapt iterlnl` and `bbda adapt universal`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from bbda.settings.adaptation import AdaptSettings, IterLNLSettings, UniversalSettings
+from bbda_cli import display
+from bbda_cli.options import Json, SourceApis, TargetDir, with_settings
+
+if TYPE_CHECKING:
+    from bbda.runs import Run
+
+RunOut = Annotated[Path | None, typer.Option(help="The run folder. Default: a new one in runs/.")]
+
+app = typer.Typer(no_args_is_help=True, help="Train your own model from a black box's answers.")
+
+
+def _adapt(
+    settings: AdaptSettings,
+    source_api: SourceApis,
+    target_dir: TargetDir,
+    out: RunOut = None,
+    as_json: Json = False,
+) -> None:
+    from bbda.workflows.adaptation import adapt_with
+
+    run = adapt_with(settings, source_api, target_dir, out)
+    show_run(
+        run,
+        as_json,
+        f"Is it better? With class subfolders: bbda eval {run.folder}. Without: bbda review {run.folder}",
+    )
+
+
+def show_run(run: "Run", as_json: bool, next_step: str) -> None:
+    if not display.is_first_rank():
+        return
+    counts, checks = run.record["counts"], run.record["checks"]
+    for warning in checks["warnings"]:
+        display.warn(warning)
+    if as_json:
+        display.print_json({"run": str(run.folder), **run.record})
+        return
+    lines = [f"Labelled {counts['used']:,} images with {len(run.classes):,} classes."]
+    if counts["skipped"]:
+        lines.append(f"Skipped {counts['skipped']:,} files: see {run.folder / 'skipped.csv'}.")
+    if checks["source_agreement"] is not None:
+        lines.append(f"Same label as the source: {checks['source_agreement']:.1%} (not accuracy).")
+    if checks["unknown_rate"] is not None:
+        lines.append(f"Called unknown: {checks['unknown_rate']:.1%}.")
+    lines += [f"Model, predictions.csv and report.html: {run.folder}", next_step]
+    display.stdout.print("\n".join(lines))
+
+
+app.command("iterlnl", help="IterLNL: the images hold only classes that the source knows.")(
+    with_settings(IterLNLSettings)(_adapt)
+)
+app.command("universal", help="UB²DA: the images may hold unknown classes too.")(
+    with_settings(UniversalSettings)(_adapt)
+)
