@@ -12,7 +12,7 @@ from bbda.sources import open_inference
 from bbda.sources.chat import read_chat
 from bbda.sources.description import ReplyPaths
 from bbda.sources.failures import Failure, Kind, shorten
-from bbda.sources.scores import Scores
+from bbda.sources.scores import Scores, is_vector
 from bbda.sources.shapes import NotAnAnswer, named_scores, read_answer
 from bbda.sources.transport import Connection, Response
 
@@ -22,6 +22,7 @@ _PATHS = ("items", "answer", "labels", "scores", "ids", "error", "item_error", "
 class Decoder:
     def __init__(self, reply: ReplyPaths, classes: Sequence[str], connection: Connection) -> None:
         self._reply, self._classes, self._connection = reply, classes, connection
+        self._vector_length = 0
         self._paths = {}
         for name in _PATHS:
             if expression := getattr(reply, name):
@@ -72,11 +73,19 @@ class Decoder:
             scores = self._scores(item)
             if not scores.labels and not self._reply.may_be_empty:
                 raise NotAnAnswer("it is empty")
+            self._check_length(scores)
         except Failure as failure:
             return failure
         except (NotAnAnswer, JMESPathError) as error:
             return self._unusable(error, item)
         return scores
+
+    def _check_length(self, scores: Scores) -> None:
+        """A vector that is cut short would pass for one whose last classes are unseen."""
+        if is_vector(scores):
+            length = self._vector_length = self._vector_length or len(scores.labels)
+            if len(scores.labels) != length:
+                raise NotAnAnswer(f"it has {len(scores.labels)} scores, and others have {length}")
 
     def _scores(self, item: Any) -> Scores:
         if self._reply.shape == "chat":

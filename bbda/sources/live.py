@@ -17,7 +17,7 @@ from bbda.images import ImageSet
 from bbda.settings.querying import QuerySettings
 from bbda.sources.cache import AnswerCache, Entry
 from bbda.sources.dispatch import Caller, Dispatcher, Job
-from bbda.sources.scores import ScoreTable, positions
+from bbda.sources.scores import ScoreTable, is_vector
 from bbda.sources.shapes import ABSTAINED
 from bbda.sources.source import Collected, Source
 from bbda.sources.vocabulary import some
@@ -136,9 +136,8 @@ class LiveSource(Source):
             first = next(iter(entries.values()), entry)
             if entry.version != (pinned or first.version):
                 raise self._versions_differ([pinned or first.version, entry.version])
-            labels = entry.scores.labels
-            if not entries and len(labels) > 1 and labels == positions(len(labels)):
-                self.vocabulary.names(labels, is_whole=True)  # a wrong --classes stops here
+            if not entries and is_vector(entry.scores):  # a wrong --classes stops the run here
+                self.vocabulary.names(entry.scores.labels, is_whole=True)
             entries[job.index] = entry
 
         dispatcher = Dispatcher(self._black_box, self.name, self.settings, finish, bool(entries))

@@ -161,7 +161,7 @@ def _read_long(entries: _Entries, table: Table, path: int, label: int, score: in
 
 def _read_wide(entries: _Entries, table: Table, path: int, classes: Sequence[int]) -> None:
     labels = with_repeats_numbered([table.header[at] for at in classes])
-    every_column = entries.labels.columns(labels)
+    every_column = entries.labels.columns(labels).tolist()
     span = slice(classes[0], classes[-1] + 1)
     for line, cells in _full_rows(entries, table):
         entries.start(cells[path], line)
@@ -169,16 +169,16 @@ def _read_wide(entries: _Entries, table: Table, path: int, classes: Sequence[int
         if len(texts) != len(classes):
             texts = [cells[at] for at in classes]
         if not all(texts):
-            texts, columns = list(filter(None, texts)), array("i", compress(columns, texts))
+            texts, columns = list(filter(None, texts)), list(compress(columns, texts))
         try:
             values = list(map(float, texts))
         except ValueError:
             values = [entries.number(text, line) for text in texts]
         if math.isnan(sum(values)):  # like an empty cell, NaN leaves the class unseen
-            columns = array("i", compress(columns, (value == value for value in values)))
+            columns = list(compress(columns, (value == value for value in values)))
             entries.missing_scores += len(values) - len(columns)
             values = [value for value in values if value == value]
-        entries.columns.extend(columns)
+        entries.columns.fromlist(columns)
         entries.values.fromlist(values)
 
 

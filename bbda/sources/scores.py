@@ -38,6 +38,10 @@ def positions(count: int) -> tuple[str, ...]:
     return tuple(label_key("", position) for position in range(count))
 
 
+def is_vector(scores: Scores) -> bool:
+    return len(scores.labels) > 1 and scores.labels == positions(len(scores.labels))
+
+
 def with_repeats_numbered(labels: Sequence[str]) -> tuple[str, ...]:
     """Give each repeat of a label an id, so that two classes with one name stay apart."""
     if len(set(labels)) == len(labels):

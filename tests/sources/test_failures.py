@@ -266,6 +266,12 @@ def test_only_wanted_and_readable_images_are_sent(serve, tmp_path):
     assert np.flatnonzero(ask(server.url, images, [other]).answered).tolist() == [other]
 
 
+def test_vector_that_is_cut_short_is_asked_again(serve, images):
+    calls = itertools.count()
+    server = serve(lambda r: list(colour_shares(r.body).values())[: 2 if next(calls) == 7 else 3])
+    assert_right(ask(server.url + "/predictions/m", images, classes="red,green,blue"), images)
+
+
 def test_wrong_class_count_stops_after_one_call(serve, images):
     server = serve(lambda request: [0.2, 0.3, 0.5])
     with pytest.raises(InputError, match="numbers 3 classes from 0, but --classes names 2"):
