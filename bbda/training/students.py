@@ -17,7 +17,7 @@ _GPU_SHARE_FOR_PIXELS = 0.4
 
 class Student(nn.Module):
     head: Head
-    encoder: Encoder | None = None
+    encoder: Encoder | None
     image_count: int
 
     def fetch(self, indices: Tensor) -> Tensor:
@@ -47,7 +47,8 @@ class HeadStudent(Student):
 
     def __init__(self, head: Head, projected: Tensor) -> None:
         super().__init__()
-        self.head, self.projected, self.image_count = head, projected, len(projected)
+        self.head, self.encoder = head, None
+        self.projected, self.image_count = projected, len(projected)
 
     def view(self, fetched: Tensor) -> Tensor:
         return self.projected.index_select(0, fetched)
