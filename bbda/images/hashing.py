@@ -11,6 +11,7 @@ from bbda.caches import Store
 from bbda.images.threads import chunks, threaded_map
 
 _FILES_PER_TASK = 32
+_BLOCK_BYTES = 2**19
 # Reading a smaller file costs about as much as looking its hash up.
 _MIN_REMEMBERED_BYTES = 16_384
 # File times are as coarse as two seconds (FAT), so a fresher file could change again unnoticed.
@@ -36,13 +37,13 @@ def hash_files(
     errors: dict[str, OSError] = {}
 
     def hash_each(paths: Sequence[str]) -> dict[str, str]:
-        found = {}
+        found, block = {}, memoryview(bytearray(_BLOCK_BYTES))
         for path in paths:
             try:
                 with open(f"{root}/{path}", "rb", buffering=0) as file:  # noqa: PTH123 (faster)
                     digest = hashlib.sha256()
-                    while block := file.read(2**16):
-                        digest.update(block)
+                    while count := file.readinto(block):
+                        digest.update(block[:count])
                 found[path] = digest.hexdigest()
             except OSError as error:
                 errors[path] = error

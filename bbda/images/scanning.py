@@ -33,8 +33,8 @@ def scan(folder: str | Path, cache_dir: Path | None = None) -> ImageSet:
     """
     root = Path(folder).expanduser().resolve()
     if not root.is_dir():
-        problem = "is a file" if root.exists() else "does not exist"
-        raise InputError(f"{folder} {problem}. Name a folder of images.")
+        state = "is a file" if root.exists() else "does not exist"
+        raise InputError(f"{folder} {state}. Name a folder of images.")
     stamps: dict[str, str | None] = {}
     skipped: list[Skipped] = []
     for path, entry in _walk(root, cache_dir, skipped):

@@ -1,5 +1,7 @@
 """Backbones from timm, and their published weights."""
 
+from typing import Any
+
 import timm
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError
@@ -20,7 +22,9 @@ def create(name: str, image_size: int | None, pretrained: bool) -> tuple[nn.Modu
     """A timm model without its classifier, and the preprocessing that its weights expect."""
     config = _config(name)
     size = image_size or (_DINOV2_SIZE if "dinov2" in name else config.input_size[-1])
-    options = {"num_classes": 0} | ({"img_size": size} if config.fixed_input_size else {})
+    options: dict[str, Any] = {"num_classes": 0}
+    if config.fixed_input_size:
+        options["img_size"] = size
     preprocessing = Preprocessing(size=size, mean=config.mean, std=config.std)
     if not pretrained:
         return timm.create_model(name, **options), preprocessing

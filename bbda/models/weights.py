@@ -18,7 +18,7 @@ _RANDOM_FILLS = frozenset(
 
 
 class skipping_random_init(TorchFunctionMode):
-    """Modules built inside this block have unset weights, which the caller must then load.
+    """Modules built inside this block have zeros for random weights; the caller loads real ones.
 
     Building on the meta device would also lose the buffers that a checkpoint leaves out.
     """
@@ -27,7 +27,11 @@ class skipping_random_init(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if getattr(func, "__name__", None) in _RANDOM_FILLS:
-            return args[0] if args else kwargs["tensor"]
+            tensor = args[0] if args else kwargs["tensor"]
+            if isinstance(tensor, nn.Parameter):
+                # Left as it was allocated, it could keep trunc_normal_'s rejection loop spinning.
+                tensor.detach().zero_()
+                return tensor
         return func(*args, **(kwargs or {}))
 
 

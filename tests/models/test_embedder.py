@@ -19,6 +19,7 @@ NETWORKS = {
     "dinov2": ("vit_small_patch14_dinov2", VIT, True),
     "registers": ("vit_small_patch14_reg4_dinov2", VIT, True),
     "mean pooling": ("test_vit", VIT | {"global_pool": "avg", "qkv_bias": False}, True),
+    "many tokens": ("test_vit", VIT | {"patch_size": 2}, True),
     "pre-norm": ("test_vit", VIT | {"pre_norm": True}, True),
     "query norm": ("test_vit", VIT | {"qk_norm": True}, False),
     "quick gelu": ("test_vit", VIT | {"act_layer": "quick_gelu"}, False),

@@ -5,6 +5,7 @@ from safetensors.torch import save_file
 from bbda.errors import InputError
 from bbda.models import timm_backbones
 from bbda.models.encoder import create_encoder, restore_encoder
+from bbda.models.weights import skipping_random_init
 
 timm = timm_backbones.timm
 
@@ -43,6 +44,14 @@ def test_a_saved_encoder_is_rebuilt_exactly(backbone, size):
     pixels = random_pixels(size)
     assert torch.equal(restored(pixels), encoder(pixels))
     assert restored.preprocessing == encoder.preprocessing
+
+
+def test_skipped_initialisation_leaves_nothing_for_rejection_sampling_to_retry():
+    weight = torch.nn.Parameter(torch.full((3,), 1e9))
+    with skipping_random_init():
+        torch.nn.init.normal_(weight)
+        assert not weight.any()
+        torch.nn.init.trunc_normal_(weight, std=0.02)
 
 
 def test_downloaded_weights_load_with_no_network(hub):

@@ -98,9 +98,9 @@ def freeze_remaining_layers(network: nn.Module, dtype: torch.dtype) -> None:
     """
     for layer in list(network.modules()):
         if type(layer) is nn.Linear:
-            layer.forward = FusedLinear(layer.weight, layer.bias, dtype).forward
+            vars(layer)["forward"] = FusedLinear(layer.weight, layer.bias, dtype).forward
         elif is_plain_conv(layer):
-            layer.forward = FusedConv(layer, None, dtype).forward
+            vars(layer)["forward"] = FusedConv(layer, None, dtype).forward
 
 
 def is_plain_conv(layer: nn.Module) -> TypeGuard[nn.Conv2d]:

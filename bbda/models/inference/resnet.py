@@ -15,8 +15,11 @@ _DEPTHS: dict[type, int] = {BasicBlock: 2, Bottleneck: 3}
 
 def fuse(network: nn.Module, dtype: torch.dtype) -> None:
     """Replace the plain blocks of a ResNet in place; leave any other network as it is."""
-    if type(network) is not ResNet:
-        return
+    if isinstance(network, ResNet):
+        _fuse_resnet(network, dtype)
+
+
+def _fuse_resnet(network: Any, dtype: torch.dtype) -> None:
     if [type(network.conv1), type(network.bn1), type(network.act1)] == [*_STEP.values()]:
         network.conv1 = FusedConv(network.conv1, network.bn1, dtype, "relu")
         network.bn1 = network.act1 = nn.Identity()

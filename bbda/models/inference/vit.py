@@ -71,8 +71,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 def _folded(linear: nn.Linear, norm: Any, output_scale: Tensor | None) -> tuple[Tensor, Tensor]:
     """Weight and bias of `output_scale * linear(x * norm.weight + norm.bias)`."""
-    weight = linear.weight
-    bias = torch.zeros_like(weight[:, 0]) if linear.bias is None else linear.bias
+    weight: Tensor = linear.weight
+    bias: Tensor = torch.zeros_like(weight[:, 0]) if linear.bias is None else linear.bias
     if norm is not None:
         weight, bias = weight * norm.weight, bias + (weight * norm.bias).sum(dim=1)
     if output_scale is not None:
