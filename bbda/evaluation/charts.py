@@ -34,8 +34,7 @@ def class_counts(adapted: Predictions, source: Predictions) -> Chart:
     names = adapted.label_names
     return {
         "rows": [(names[index], int(before[index]), int(after[index])) for index in shown],
-        # Unknowns can outnumber every class so far that the other bars would be too short to read.
-        "scale": int(max(1, before[:-1].max(), after[:-1].max())),
+        "scale": int(max(before.max(), after.max())),
         "hidden": len(used) - len(shown),
     }
 
@@ -77,7 +76,12 @@ def confusion(adapted: Predictions, source: Predictions, truth: np.ndarray) -> C
 
 def unknown_histogram(predictions: Predictions) -> Chart:
     counts, _ = np.histogram(predictions.unknown_score.clip(0, 1), _HISTOGRAM_BINS, (0, 1))
-    return {"counts": counts.tolist(), "threshold": predictions.unknown_threshold}
+    heights = np.log1p(counts).tolist()  # or the two ends would hide the images between them
+    return {
+        "counts": counts.tolist(),
+        "heights": heights,
+        "threshold": predictions.unknown_threshold,
+    }
 
 
 def curve(values: Sequence[float | None]) -> Chart | None:

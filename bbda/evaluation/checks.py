@@ -35,7 +35,8 @@ def label_free_checks(
     compared = answered & (labels != unknown)
     before = np.bincount(source_predictions.best_class[compared], minlength=unknown)
     after = np.bincount(labels[compared], minlength=unknown)
-    vanished = (after <= _VANISHED_RATIO * before) & (before - after >= _MIN_CLASS_CHANGE)
+    is_tiny = after <= _VANISHED_RATIO * np.minimum(before, before.mean())
+    vanished = is_tiny & (before - after >= _MIN_CLASS_CHANGE)
     swelled = (after >= _SWELLED_RATIO * before) & (after - before >= 2 * _MIN_CLASS_CHANGE)
     neighbour_agreement = _neighbour_agreement(features, [labels, source_predictions.class_indices])
 
@@ -87,13 +88,17 @@ def _warnings(checks: dict[str, Any], kept_class: float | None) -> list[str]:
             f"Similar images share a label only {checks['cluster_agreement']:.0%} of the time. "
             "The backbone may not tell these classes apart."
         )
-    if names := checks["vanished_classes"]:
+    # In a universal run, the folder is expected to lack some of the source's classes.
+    if (names := checks["vanished_classes"]) and checks["unknown_rate"] is None:
         warnings.append(
             f"Classes that all but vanished: {some_of(names)}. "
             "That is right only if the folder lacks them."
         )
     if names := checks["swelled_classes"]:
-        warnings.append(f"Classes that at least tripled: {some_of(names)}. See the report.")
+        warnings.append(
+            f"Classes that at least tripled: {some_of(names)}. "
+            "That is right only if the source missed most of their images."
+        )
     return warnings
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 _LAYOUT_NEIGHBOURS = 10
+_LAYOUT_SPACING = 0.8  # closer neighbours repel, so that dots do not hide each other
 _LAYOUT_STEPS = 200
 _LAYOUT_REPULSIONS = 24
 _MAX_CLUSTERED = 1_000
@@ -48,7 +49,8 @@ def layout(features: np.ndarray) -> np.ndarray:
     )
     for rate in np.linspace(0.5, 0.02, _LAYOUT_STEPS).tolist():
         towards = position[neighbours] - position[:, None]
-        pull = towards / (1 + np.abs(towards) ** 2)
+        distance = np.abs(towards)
+        pull = towards * (1 - _LAYOUT_SPACING / (distance + 0.3)) / (1 + distance**2)
         away = position[:, None] - position[random.integers(count, size=_LAYOUT_REPULSIONS)]
         squared = np.abs(away) ** 2
         push = away / ((0.1 + squared) * (1 + squared))

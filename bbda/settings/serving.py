@@ -18,7 +18,7 @@ class ServeSettings(Settings):
     unknown_threshold: float | None = option(
         None, "Answer unknown above this score. Default: the model's.", at_least=0, at_most=1
     )
-    max_batch: int = option(32, "The most images that the model scores at once.", at_least=1)
+    max_batch: int = option(64, "The most images that the model scores at once.", at_least=1)
     max_upload_mb: float = option(32.0, "The largest request, in MiB.", above=0, at_most=4096)
     max_megapixels: float = option(64.0, "The largest picture.", above=0, at_most=160)
     device: str = option("auto", "auto, cpu, cuda or cuda:N.")

@@ -34,7 +34,7 @@ def _ranking(scored: Scored, count: int) -> list[dict[str, object]]:
         unknown_score, decision = predictions.unknown_score[0], predictions.class_indices[0]
         scores = np.append((1 - unknown_score) * scores, unknown_score)
         # The threshold can overrule the largest score, and clients take the largest for the answer.
-        confidence = scores[decision]
+        confidence = max(scores[decision], np.finfo(scores.dtype).tiny)
         scores = np.minimum(scores, np.nextafter(confidence, confidence.dtype.type(0)))
         scores[decision] = confidence
     names = predictions.label_names

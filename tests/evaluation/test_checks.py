@@ -43,6 +43,10 @@ def test_vanished_and_swelled_classes_are_named():
     assert len(checks["warnings"]) == 2
 
 
+def test_a_class_that_the_source_overused_has_not_vanished():
+    assert checks_of(TRUTH, TRUTH * 0)["vanished_classes"] == []
+
+
 def test_rejections_and_unanswered_images_raise_no_alarm():
     source = np.where(np.arange(300) < 30, TRUTH, -1)
     checks = checks_of(np.where(TRUTH < 4, 10, TRUTH), source, universal=True)

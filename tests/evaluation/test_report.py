@@ -26,10 +26,10 @@ def test_every_part_is_drawn_offline_and_names_stay_text(cli, open_page, tmp_pat
         *("unknown-scores", "new-classes", "training"),
     }
     page = open_page(run.folder / "report.html")
-    assert "better than the source" in page.inner_text("#verdict")
+    assert "Better than the source" in page.inner_text("#verdict")
     assert all(name in page.inner_text("#counts") for name in classes)
     groups = page.locator("#new-classes h3").all_inner_texts()
-    assert groups == ["Group 1 20 image(s)", "Group 2 20 image(s)"]
+    assert groups == ["Group 1 20 images", "Group 2 20 images"]
     assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [24] * 64
     for width in (1280, 420):
         page.set_viewport_size({"width": width, "height": 800})
@@ -40,7 +40,7 @@ def test_scores_appear_only_with_labels_that_support_them(run, tmp_path):
     assert "95.0%" in bbda.report(run).read_text()
     assert "Mean class" not in write_report(run).read_text()
     page = bbda.report(run, write_labels(tmp_path / "review.csv", bbda.review(run).paths))
-    assert "better than the source" in page.read_text()
+    assert "Better than the source" in page.read_text()
     assert "Mean class" not in page.read_text() and "confusion" not in sections(page)
 
 
