@@ -3,8 +3,8 @@
     python -m benchmarks.verdict RUN [RUN...]
 
 Each run's images must lie in class folders. The simulated reviewer answers with the true label.
-The second table shrinks each larger gain to 10 points, as if the run had changed fewer labels
-with the same odds of being right.
+Runs that gain more than 10 points are then cut down to exactly that in two ways: with fewer labels
+changed, and, the hard case, with as many changed but more of them for the worse.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import bbda
 from bbda.evaluation.verdict import Tally, estimate_gain
 from benchmarks.timing import print_table
 
-HEADER = ("Run", "Disagreements", "True gain", "Coverage", "Says better", "Mean interval width")
+HEADER = ("Disagreements", "True gain", "Coverage", "Says better", "Mean interval width")
 TARGET_GAIN = 0.10
 
 
@@ -43,8 +43,7 @@ def simulate(name: str, folder: Tally, count: int, reviews: int) -> list[str]:
     ]
 
 
-def with_smaller_gain(folder: Tally) -> Tally:
-    """The same run with fewer labels changed, so that it gains TARGET_GAIN."""
+def with_fewer_changes(folder: Tally) -> Tally:
     kept = TARGET_GAIN * folder.images / (folder.wins - folder.losses)
     losses, disagreements = round(kept * folder.losses), round(kept * folder.disagreements)
     wins = losses + round(TARGET_GAIN * folder.images)
@@ -52,6 +51,11 @@ def with_smaller_gain(folder: Tally) -> Tally:
     return replace(
         folder, disagreements=disagreements, labelled=disagreements, wins=wins, losses=losses
     )
+
+
+def with_worse_changes(folder: Tally) -> Tally:
+    turned = round((folder.wins - folder.losses - TARGET_GAIN * folder.images) / 2)
+    return replace(folder, wins=folder.wins - turned, losses=folder.losses + turned)
 
 
 def main() -> None:
@@ -62,14 +66,15 @@ def main() -> None:
     arguments = parser.parse_args()
     gains = {run.name: bbda.evaluate(run).gain for run in arguments.runs}
     tallies = {name: gain.tally for name, gain in gains.items() if gain}
-    shrunk = {
-        name: with_smaller_gain(tally)
-        for name, tally in tallies.items()
-        if tally.wins - tally.losses > TARGET_GAIN * tally.images
+    large = [(n, t) for n, t in tallies.items() if t.wins - t.losses > TARGET_GAIN * t.images]
+    tables = {
+        "As run": tallies,
+        "Fewer changes": {name: with_fewer_changes(tally) for name, tally in large},
+        "Worse changes": {name: with_worse_changes(tally) for name, tally in large},
     }
-    for table in (tallies, shrunk):
+    for title, table in tables.items():
         rows = [simulate(*task, arguments.count, arguments.reviews) for task in table.items()]
-        print_table(HEADER, rows)
+        print_table((title, *HEADER), rows)
 
 
 if __name__ == "__main__":

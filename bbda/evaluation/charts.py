@@ -24,9 +24,7 @@ _GOLDEN_ANGLE = 137.5
 def class_counts(adapted: Predictions, source: Predictions) -> Chart:
     """Images in each class before and after, among those that the source answered."""
     size, answered = len(adapted.classes) + 1, source.answered
-    if not answered.any():
-        answered = ~answered
-    before = np.bincount(source.class_indices[source.answered], minlength=size)
+    before = np.bincount(source.class_indices[answered], minlength=size)
     after = np.bincount(adapted.class_indices[answered], minlength=size)
     used = np.flatnonzero(before + after)
     shown = used[np.argsort(-np.abs(after - before)[used], kind="stable")][:MAX_CLASSES]

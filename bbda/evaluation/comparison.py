@@ -156,7 +156,7 @@ def _notes(evaluation: Evaluation, source: Predictions, truth: Truth) -> list[st
             f"{evaluation.images:,}, which need not be typical of the rest."
         )
     if gain is None:
-        return [*notes, "To score the source on these images too, pass --source-api."]
+        return [*notes, "To score a source on these images too, use `bbda eval --source-api`."]
     tally = gain.tally
     if evaluation.source and source.unknown_threshold is not None:
         notes.append("The source is scored as SO++: unknown where its entropy is above log(K)/2.")

@@ -1,5 +1,6 @@
 """`bbda.evaluate`: gathering the labels and both classifiers' answers for a folder."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,8 @@ from bbda.settings.querying import QuerySettings
 
 if TYPE_CHECKING:
     from bbda.sources import Answers, SourceSpec
+
+logger = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -46,6 +49,8 @@ def evaluate(
     if data is None and not source_api:
         adapted, source = run.predictions.with_threshold(unknown_threshold), run.source_predictions
         truth = read_truth(labels, run.paths, run.classes, run.target_dir)
+        if not run.record["sources"]:
+            logger.warning("The model was trained on these labels. Score others with --data DIR.")
         return compare(adapted, source, truth, assume_random)
 
     # Imported here, so that scoring a run's own images loads no torch.

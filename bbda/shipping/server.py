@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 VERSION_HEADER = "X-Model-Version"
 _HEALTH_PATHS = ("/health", "/v2/health/live", "/v2/health/ready")
 _MAX_OPEN_REQUESTS = 256
+_UPLOAD_SECONDS = 120
 _SHUTDOWN_SECONDS = 10
 
 
@@ -132,6 +133,11 @@ def _admission(token: str | None) -> Middleware:
         if open_requests.locked():
             return _error(503, "The server is busy.", {"Retry-After": "1"})
         async with open_requests:
+            try:  # a stalled upload must not keep its place for ever
+                async with asyncio.timeout(_UPLOAD_SECONDS):
+                    await request.read()
+            except TimeoutError:
+                return _error(408, f"The upload took over {_UPLOAD_SECONDS} seconds.")
             return await handler(request)
 
     return admit

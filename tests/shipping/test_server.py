@@ -153,6 +153,16 @@ def test_requests_share_batches_and_a_failed_batch_stops_nothing(run, files, mon
     assert sorted(sizes[-3:]) == [4, 8, 8]
 
 
+def test_a_stalled_upload_gives_up_its_place(run, files, monkeypatch):
+    monkeypatch.setattr("bbda.shipping.server._UPLOAD_SECONDS", 0.2)
+    monkeypatch.setattr("bbda.shipping.server._MAX_OPEN_REQUESTS", 1)
+    monkeypatch.setattr("bbda.shipping.server._SHUTDOWN_SECONDS", 0.2)
+    with serving(run) as url:
+        assert call(url, files[0], **{"Content-Length": str(len(files[0]) + 1)})[0] == 408
+        monkeypatch.undo()
+        assert call(url, files[0])[0] == 200
+
+
 def test_the_token_guards_everything_but_health(run, files):
     with serving(run, token="s3cret") as url:
         assert call(url + "/health")[0] == 200
