@@ -16,6 +16,7 @@ _COLLAPSED_SHARE = 0.9
 _COLLAPSED_SPREAD_RATIO = 0.25
 _LOW_SOURCE_AGREEMENT = 0.25
 _LOW_NEIGHBOUR_AGREEMENT = 0.5
+_HIGH_UNKNOWN_RATE = 2 / 3
 _NEIGHBOURS = 3
 _PROBED_IMAGES = 1_000
 _SEARCHED_IMAGES = 10_000
@@ -82,6 +83,11 @@ def _warnings(checks: dict[str, Any], kept_class: float | None) -> list[str]:
         warnings.append(
             f"The model keeps only {kept_class:.0%} of the source's labels. "
             "Check it with `bbda review` before you rely on it."
+        )
+    if (checks["unknown_rate"] or 0) > _HIGH_UNKNOWN_RATE:
+        warnings.append(
+            f"{checks['unknown_rate']:.0%} of the images are called unknown. Look at the report's "
+            "candidate new classes: if they are known ones, do not use this model."
         )
     if checks["cluster_agreement"] < _LOW_NEIGHBOUR_AGREEMENT:
         warnings.append(

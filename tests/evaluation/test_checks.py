@@ -53,6 +53,11 @@ def test_rejections_and_unanswered_images_raise_no_alarm():
     assert checks["unknown_rate"] == 0.4 and checks["warnings"] == []
 
 
+def test_rejecting_most_images_is_flagged():
+    checks = checks_of(np.where(TRUTH < 8, 10, TRUTH), universal=True)
+    assert "80% of the images are called unknown" in checks["warnings"][0]
+
+
 def test_labels_that_ignore_the_features_are_flagged():
     shuffled = np.random.default_rng(0).permutation(TRUTH)
     assert "Similar images" in checks_of(shuffled, shuffled)["warnings"][0]

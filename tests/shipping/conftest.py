@@ -23,7 +23,8 @@ def images(tmp_path_factory):
 @pytest.fixture(scope="package")
 def run(images, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "colours"
-    return bbda.adapt("universal", guess_colour, images, out, backbone="small-cnn", image_size=16)
+    options = {"recipe": "paper", "backbone": "small-cnn", "image_size": 16}
+    return bbda.adapt("universal", guess_colour, images, out, **options)
 
 
 @pytest.fixture(scope="module")

@@ -27,6 +27,14 @@ def test_odd_and_clashing_names_each_get_a_link_inside_the_folder(tmp_path):
     assert {file.name for file in tmp_path.iterdir()} == {"images", "run", "out"}
 
 
+def test_predict_writes_class_folders(cli, run, tmp_path):
+    outputs = ("--out", tmp_path / "labels.csv", "--links", tmp_path / "out")
+    assert cli("predict", run.folder, run.target_dir, *outputs).exit_code == 0
+    linked = {target: name.split("/")[0] for name, target in links_in(tmp_path / "out").items()}
+    labels = [label.replace(":", "%3A") for label in run.predictions.labels]
+    assert [linked[run.target_dir / path] for path in run.paths] == labels
+
+
 def test_nothing_is_overwritten_or_written_among_the_images(tmp_path):
     run = make_run(tmp_path, [0], [1], [0])
     for out, cause in ((run.folder, "already exists"), (run.target_dir / "links", "inside")):
