@@ -30,7 +30,7 @@ def prototype_loss(
             the forward pass and once in the backward pass. With equal batches on every rank, the
             mean of the ranks' gradients is then that of one process given all the rows.
     """
-    return _apply(similarities, temperature, sum_across_ranks)
+    return _PrototypeLoss.apply(similarities, temperature, sum_across_ranks)
 
 
 def prototype_loss_and_gradient(
@@ -110,7 +110,3 @@ class _PrototypeLoss(torch.autograd.Function):
         # A backward pass uses up the forward pass's work, so with retain_graph it is done again.
         finish, ctx.finish = ctx.finish or _forward(similarities, *ctx.options)[1], None
         return finish(upstream), None, None
-
-
-# Function.apply first prepares for torch.func transforms, which cannot see into the kernels anyway.
-_apply = super(torch.autograd.Function, _PrototypeLoss).apply
