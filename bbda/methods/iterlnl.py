@@ -5,19 +5,18 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from bbda.methods.evidence import Evidence, sharpness_for
 from bbda.methods.graph import Neighbourhoods
 from bbda.methods.recipes import schedule_for
 from bbda.methods.refinement import refine
+from bbda.methods.supervised import cross_entropy, one_hot
 from bbda.methods.target import Target
 from bbda.ops import select_and_push
 from bbda.settings.adaptation import IterLNLSettings
 from bbda.training.loop import Trainer
 from bbda.training.steps import Objective
 from bbda.training.students import Student
-from bbda.training.world import World
 
 NO_LABEL = -1
 _PROJECTED_SIZE = 256
@@ -35,7 +34,8 @@ class SmallLosses(Objective):
 
     curves = ("loss", "kept share")
     labels: Tensor
-    targets: Tensor
+    beliefs: Tensor | None
+    """Soft targets, which the default recipe trains on in place of the bare labels."""
     noise_rate: Tensor
     buffers_by_class: Tensor
     cursors: Tensor
@@ -46,41 +46,44 @@ class SmallLosses(Objective):
         beliefs: Tensor,
         noise_rate: float,
         settings: IterLNLSettings,
-        world: World,
     ) -> None:
         """`beliefs` (n, K) give the noisy labels; a row of zeros is an image without one."""
         super().__init__()
-        self.student, self.settings, self.world = student, settings, world
+        self.student, self.settings = student, settings
         confidence, labels = beliefs.max(dim=1)
         labels = labels.masked_fill(confidence == 0, NO_LABEL)
         is_paper = settings.recipe == "paper"
         self._scores_apart = is_paper and student.encoder is not None
         self.register_buffer("labels", labels)
-        self.register_buffer("targets", labels.clone() if is_paper else beliefs.clone())
+        self.register_buffer("beliefs", None if is_paper else beliefs.clone())
         self.register_buffer("noise_rate", torch.tensor(noise_rate))
         shape = (beliefs.shape[1], settings.buffer_length)
         self.register_buffer("buffers_by_class", torch.full(shape, torch.inf))
         self.register_buffer("cursors", torch.zeros(shape[0], dtype=torch.int32))
 
-    def forward(self, indices: Tensor, view: Tensor, progress: Tensor) -> tuple[Tensor, Tensor]:
-        labels, targets = (
-            self.labels.index_select(0, indices),
-            self.targets.index_select(0, indices),
-        )
-        if self._scores_apart:  # the authors select by a pass without dropout or batch statistics
-            with torch.no_grad():
-                scores = self._losses(self.student.eval(), view, targets)
-            self.student.train()
-        losses = self._losses(self.student, view, targets)
-        scores = scores if self._scores_apart else losses.detach()
+    def gradients(
+        self, indices: Tensor, view: Tensor, progress: Tensor
+    ) -> tuple[list[Tensor], Tensor]:
+        student, world = self.student, self.student.world
+        labels = self.labels.index_select(0, indices)
+        if self.beliefs is None:
+            targets = one_hot(labels, len(self.cursors))
+        else:
+            targets = self.beliefs.index_select(0, indices)
+        # The authors select by a pass of its own, without dropout or batch statistics.
+        scores = cross_entropy(student.infer(view)[1], targets)[0] if self._scores_apart else None
+        _, logits, backward = student.learn(view)
+        losses, slopes = cross_entropy(logits, targets)
 
-        ramp = (progress / self.settings.ramp_share).clamp_(max=1)
-        keep_rate = 1 - ramp.mul_(self.noise_rate)  # eq. 6
-        kept = self._select(self.world.gather(scores), self.world.gather(labels), keep_rate).float()
+        ramp = progress.clamp(max=self.settings.ramp_share)
+        keep_rate = 1 - ramp.mul_(self.noise_rate).div_(self.settings.ramp_share)  # eq. 6
+        scores = world.gather(losses if scores is None else scores)
+        kept = self._select(scores, world.gather(labels), keep_rate).float()
         # A mask in place of indexing keeps shapes fixed; a step that keeps nothing has no loss.
-        share = kept.mean()
-        loss = losses.dot(self.world.share(kept) / (share * len(losses)).clamp_(min=1e-6))
-        return loss, torch.stack([loss.detach(), share])
+        count = kept.sum()
+        weights = world.share(kept.div_(count.clamp(min=1))).mul_(world.size)
+        diagnostics = torch.stack([losses.dot(weights), count.div_(len(kept))])
+        return backward(slopes.mul_(weights.unsqueeze(1)), None), diagnostics
 
     def _select(self, losses: Tensor, labels: Tensor, keep_rate: Tensor) -> Tensor:
         if self.settings.category_wise:
@@ -89,13 +92,6 @@ class SmallLosses(Objective):
         has_label = labels != NO_LABEL
         ranks = losses.masked_fill(~has_label, torch.inf).argsort(stable=True).argsort()
         return has_label & (ranks < keep_rate * has_label.sum())
-
-    @staticmethod
-    def _losses(student: Student, view: Tensor, targets: Tensor) -> Tensor:
-        ignored = -100 if targets.is_floating_point() else NO_LABEL
-        return functional.cross_entropy(
-            student(view)[1], targets, reduction="none", ignore_index=ignored
-        )
 
 
 def train(
@@ -117,8 +113,7 @@ def train(
         found = train(target.frozen(), evidence, for_head, head_trainer, validation)
         first_head, beliefs = found.head, (found.survey()[1] * found.head.sharpness).softmax(dim=1)
     else:
-        without = {*settings.without, *(["centroids"] if target.regime == "scratch" else [])}
-        beliefs = refine(target.features, evidence, without)
+        beliefs = refine(target.features, evidence, settings.without)
 
     for stage in range(trainer.first_stage, schedule.rounds):
         trainer.begin(stage)
@@ -129,7 +124,7 @@ def train(
         student = target.student(head, schedule)
         is_unscored = is_paper and stage == 0 and evidence.label_only
         noise_rate = _noise_rate(beliefs, target, settings, validation, is_unscored)
-        objective = SmallLosses(student, beliefs, noise_rate, settings, trainer.world)
+        objective = SmallLosses(student, beliefs, noise_rate, settings)
         trainer.fit(objective, schedule, stage, f"Round {stage + 1} of {schedule.rounds}")
         trainer.history["noise_rates"].append(round(objective.noise_rate.item(), 5))
 
@@ -138,9 +133,9 @@ def train(
         if not is_paper and stage + 1 < schedule.rounds:
             features = target.features if target.regime == "head" else features
             beliefs = refine(features, evidence, settings.without, start=beliefs)
-    if not is_paper:
+    if objective.beliefs is not None:
         # Training on its own labels leaves a student overconfident; the refined beliefs are not.
-        head.sharpness.fill_(sharpness_for(logits, objective.targets.amax(dim=1).mean().item()))
+        head.sharpness.fill_(sharpness_for(logits, objective.beliefs.amax(dim=1).mean().item()))
     return student
 
 

@@ -16,7 +16,7 @@ from bbda.methods.graph import Graph, Neighbourhoods
 from bbda.models.heads import principal_features
 
 _FEATURE_SIZE = 128
-_CONFIDENCE = 0.7
+_CONFIDENCE = 0.55
 _ITERATIONS = 14
 _SPREAD = 0.9
 _POSTERIOR_SPREAD = 0.5
@@ -29,7 +29,7 @@ _OWN_SHARE_LEFT_OUT = 0.5
 _BALANCE_STRENGTHS = (0.85, 0.7, 0.5, 0.3, 0.0)
 _AGREEMENT_TOLERANCE = 0.03
 _FEW_IMAGES_A_CLASS = 5.0
-A0, AF, PP, PB, GAM, TAU = 0.1, 0.05, 0.2, 2.0, 1, 1.0
+A0, AF, PP, PB, TAU, PW, DF, RG, ANN, RAW = 0, 0.002, 0.2, 2.0, 1.0, 3, 0, -1, 0, 0
 
 
 def refine(
@@ -50,38 +50,48 @@ def refine(
     among_answered = (
         graphs if is_whole else Neighbourhoods(features[evidence.answered], class_count)
     )
-    answers, agreement = debias(answers, among_answered.near, "prior" not in without)
+    tempered, answers = answers, debias(answers, among_answered.near, "prior" not in without)
     spread = 0 if "graph" in without and is_whole else _SPREAD
 
-    # An answer counts for more, the better the answers as a whole agree with the features.
-    odds = 0 if "trust" in without else agreement / (1.01 - agreement)
-    own = evidence.in_place((answers + 1e-3).log())
     if start is None:
         start = graphs.wide.smooth(evidence.in_place(answers), spread, steps=20)
     posterior = functional.one_hot(start.argmax(dim=1), answers.shape[1]).float()
     prior_weight = PP - PB * class_count / len(answers)
-    typicality = torch.ones_like(posterior[:, :1])
-    for _ in range(1 if "centroids" in without else _ITERATIONS):
+    cf = functional.normalize(graphs.near.smooth(features, DF, 3)) if DF else features
+    for it in range(_ITERATIONS):
         prior = posterior.mean(dim=0) + 1e-6
         levelled = answers if "prior" in without else balance(answers, prior, steps=5)
         votes = normalise(graphs.wide.smooth(evidence.in_place(levelled), spread, steps=8))
         scores = votes.add_(1e-9).log_().mul_(_VOTE_WEIGHT)
         if "centroids" not in without:
-            cosines, typicality = _centroid_cosines(features, posterior)
-            scores.add_(cosines, alpha=_CENTROID_WEIGHT).add_(prior.log(), alpha=prior_weight)
-        scores = graphs.near.smooth(scores.softmax(dim=1), spread and _POSTERIOR_SPREAD, steps=4)
-        scores = scores.add_(1e-6).log_()
-        posterior = scores.add(own, alpha=A0 * odds).softmax(dim=1)
+            cosines, whitened = _centroid_cosines(cf, posterior)
+            scores.add_(cosines, alpha=_CENTROID_WEIGHT * (1 - ANN * (1 - it / _ITERATIONS))).add_(
+                prior.log(), alpha=prior_weight
+            )
+            if it == RG:
+                graphs = Neighbourhoods(whitened, class_count)
+        posterior = graphs.near.smooth(scores.softmax(dim=1), spread and _POSTERIOR_SPREAD, steps=4)
 
     if "trust" in without:
         return posterior
-    # Features may overrule a source that fits them well only where they are sure themselves: not
-    # for an image unlike any class, nor when classes have too few images to show their shape.
-    trust = AF * odds**2 + (_FEW_IMAGES_A_CLASS * class_count / len(features)) ** 2
-    return ((typicality**GAM * scores + trust * own) * TAU).softmax(dim=1)
+    # Features may not overrule a source that they confirm almost everywhere, nor any source when
+    # classes have too few images to show their shape.
+    labels = posterior.argmax(dim=1)[evidence.answered]
+    confirmed, answers = max(
+        (((a.argmax(dim=1) == labels).float().mean().item(), a) for a in (tempered, answers)),
+        key=lambda p: p[0],
+    )
+    trust = (
+        AF * (confirmed / (1.01 - confirmed)) ** PW
+        + (_FEW_IMAGES_A_CLASS * class_count / len(features)) ** 2
+    )
+    scores = scores.log_softmax(dim=1) * RAW + (1 - RAW) * (posterior + 1e-6).log()
+    return ((scores + (trust + A0) * evidence.in_place((answers + 1e-3).log())) * TAU).softmax(
+        dim=1
+    )
 
 
-def debias(answers: Tensor, graph: Graph, may_balance: bool = True) -> tuple[Tensor, float]:
+def debias(answers: Tensor, graph: Graph, may_balance: bool = True) -> Tensor:
     """Balance the classes as far as the features allow; also return the agreement reached.
 
     Under domain shift a source favours some classes, and balancing undoes that. Where classes are
@@ -94,7 +104,7 @@ def debias(answers: Tensor, graph: Graph, may_balance: bool = True) -> tuple[Ten
     strength, agreement = next(
         pair for pair in zip(strengths, agreements, strict=True) if pair[1] >= enough
     )
-    return balance(answers, strength=strength), agreement
+    return balance(answers, strength=strength)
 
 
 def _centroid_cosines(features: Tensor, posterior: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,6 +125,4 @@ def _centroid_cosines(features: Tensor, posterior: Tensor) -> tuple[Tensor, Tens
     dots, own = whitened @ sums.T, _OWN_SHARE_LEFT_OUT * posterior
     lengths = torch.addcmul(sums.square().sum(dim=1), own, own - 2 * dots).clamp_(min=1e-6)
     cosines = dots.sub_(own).mul_(lengths.rsqrt_())
-    has_company = posterior.sum(dim=0) - posterior > 1
-    best = (cosines * has_company).amax(dim=1, keepdim=True)
-    return cosines, (best / best.median().clamp(min=1e-3)).clamp(0.01, 1)
+    return cosines, whitened

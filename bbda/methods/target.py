@@ -21,7 +21,7 @@ _LARGEST_GLYPH = 32
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """`features` (n, D) come from the pretrained encoder or, without one, are blurred pixels."""
+    """`features` (n, D) come from the pretrained encoder or, without one, are stroke features."""
 
     features: Tensor
     class_count: int
@@ -62,7 +62,7 @@ class Target:
     def student(self, head: Head, schedule: Schedule) -> Student:
         """`head` on the fixed features, or on a fresh copy of the encoder."""
         if self.encoder is None or self.pixels is None:
-            return HeadStudent(head, head.project(self.features))
+            return HeadStudent(head, head.project(self.features), self.world)
         encoder = copy.deepcopy(self.encoder)
         if not encoder.is_pretrained:
             for module in encoder.modules():

@@ -12,12 +12,11 @@ from bbda.methods.search import k_means
 from bbda.methods.target import Target
 from bbda.methods.unknowns import separate
 from bbda.models.heads import COSINE_TEMPERATURE, unit_rows
-from bbda.ops import prototype_loss
+from bbda.ops import prototype_loss_and_gradient
 from bbda.settings.adaptation import UniversalSettings
 from bbda.training.loop import Trainer
 from bbda.training.steps import Objective
 from bbda.training.students import Student
-from bbda.training.world import World
 
 UNKNOWN_THRESHOLD = 0.5
 """Eq. 1, on the entropy over log(K)."""
@@ -32,6 +31,8 @@ class RegularisedSelfTraining(Objective):
 
     curves = ("distillation", "self-training", "regulariser")
     targets: Tensor
+    band_signs: Tensor
+    band_edges: Tensor
 
     def __init__(
         self,
@@ -39,55 +40,73 @@ class RegularisedSelfTraining(Objective):
         targets: Tensor,
         prototypes: Tensor,
         settings: UniversalSettings,
-        world: World,
     ) -> None:
         """`targets` (n, K) are distilled; a row of zeros is an image without one."""
         super().__init__()
-        self.student, self.settings, self.world = student, settings, world
+        self.student, self.settings = student, settings
         self.register_buffer("targets", targets.clone())
-        self.prototypes = nn.Parameter(prototypes, requires_grad=settings.regulariser)
-        self._middle = math.log(targets.shape[1]) / 2
+        self.prototypes = nn.Parameter(prototypes) if settings.regulariser else prototypes
+        middle = math.log(targets.shape[1]) / 2
         # With the paper's ρ, both bands of eq. 6 are empty for two classes.
-        fitting = _PAPER_RHO if settings.recipe == "paper" else min(_PAPER_RHO, self._middle / 3)
-        self._rho = fitting if settings.rho is None else settings.rho
+        fitting = _PAPER_RHO if settings.recipe == "paper" else min(_PAPER_RHO, middle / 3)
+        rho = fitting if settings.rho is None else settings.rho
+        self.register_buffer("band_signs", torch.tensor([1.0, -1.0]))
+        self.register_buffer("band_edges", torch.tensor([middle - rho, -middle - rho]))
 
-    def forward(self, indices: Tensor, view: Tensor, progress: Tensor) -> tuple[Tensor, Tensor]:
-        settings = self.settings
-        features, logits = self.student(view)
-        log_probabilities = logits.log_softmax(dim=1)
-        off = progress.new_zeros(())
-        terms = torch.stack(
-            [
-                self._distillation(indices, log_probabilities) if settings.distillation else off,
-                self._self_training(log_probabilities) if settings.self_training else off,
-                self._regulariser(features) if settings.regulariser else off,
-            ]
-        )
-        alpha = 1 - progress
-        return terms.dot(torch.stack([alpha, progress, alpha * settings.beta])), terms.detach()
+    def gradients(
+        self, indices: Tensor, view: Tensor, progress: Tensor
+    ) -> tuple[list[Tensor], Tensor]:
+        settings, alpha = self.settings, 1 - progress
+        features, logits, backward = self.student.learn(view)
+        log_p = logits.log_softmax(dim=1)
+        p = log_p.exp()
+        distillation = separation = regulariser = torch.zeros_like(progress)
+        by_logits, by_features, own = torch.zeros_like(p), None, []
+        if settings.distillation:
+            distillation, slopes = self._distillation(indices, p, log_p)
+            by_logits.addcmul_(slopes, alpha, value=1 / len(p))
+        if settings.self_training:
+            separation, slopes = self._self_training(p, log_p)
+            by_logits.addcmul_(slopes, progress)
+        if settings.regulariser:
+            regulariser, by_features, own = self._regulariser(features, alpha * settings.beta)
+        diagnostics = torch.stack([distillation, separation, regulariser])
+        return backward(by_logits, by_features) + own, diagnostics
 
-    def _distillation(self, indices: Tensor, log_probabilities: Tensor) -> Tensor:
-        """Eq. 4."""
+    def _distillation(self, indices: Tensor, p: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
+        """Eq. 4, and each row's gradient by its logits."""
         targets = self.targets.index_select(0, indices)
         if self.settings.recipe == "paper":  # the authors level the classes within the batch
-            targets = targets * (self.world.add_up(targets.sum(dim=0)) + 1e-12).rsqrt()
-            targets = targets / (targets.sum(dim=1, keepdim=True) + 1e-12)
-        return log_probabilities.flatten().dot(targets.flatten() / -len(targets))
+            targets *= (self.student.world.add_up(targets.sum(dim=0)) + 1e-12).rsqrt()
+            totals = targets.sum(dim=1, keepdim=True)
+            targets /= totals + 1e-12
+            p = p * totals.sign()  # an unanswered image teaches nothing here
+        return log_p.flatten().dot(targets.flatten()).div_(-len(p)), p - targets
 
-    def _self_training(self, log_probabilities: Tensor) -> Tensor:
-        """Eqs. 5 and 6, each band averaged by itself so that the larger does not drown the other."""
-        negative_entropies = (log_probabilities.exp() * log_probabilities).sum(dim=1)
-        beyond = negative_entropies.detach() + self._middle  # positive where confident
-        bands = torch.stack([beyond > self._rho, beyond < -self._rho]).float()
-        sizes = self.world.add_up(bands.sum(dim=1, keepdim=True)).clamp_(min=1) / self.world.size
-        confident, uncertain = bands / sizes
-        return negative_entropies.dot(uncertain - confident)
+    def _self_training(self, p: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
+        """Eqs. 5 and 6 and the gradient by the logits. Each band is averaged by itself, so that
+        the larger does not drown the other."""
+        world = self.student.world
+        terms = p * log_p
+        negentropy = terms.sum(dim=1, keepdim=True)
+        # (B, 2): the confident band, then the uncertain one.
+        bands = torch.addcmul(self.band_edges, negentropy, self.band_signs).gt_(0)
+        sizes = world.add_up(bands.sum(dim=0)).clamp_(min=1)
+        weights = bands.mv(self.band_signs.div(sizes).mul_(-world.size))
+        slopes = terms.addcmul_(p, negentropy, value=-1).mul_(weights.unsqueeze(1))
+        return negentropy.view(-1).dot(weights), slopes
 
-    def _regulariser(self, features: Tensor) -> Tensor:
-        """Eqs. 7 to 9."""
-        across = self.world.add_up if self.world.size > 1 else None
-        cosines = features @ unit_rows(self.prototypes).T
-        return prototype_loss(cosines, COSINE_TEMPERATURE, sum_across_ranks=across)
+    def _regulariser(self, features: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """Eqs. 7 to 9, and the gradients of `weight` times it by the features and prototypes."""
+        world = self.student.world
+        prototypes, to_prototypes = unit_rows(self.prototypes)
+        loss, slopes = prototype_loss_and_gradient(
+            features @ prototypes.T,
+            COSINE_TEMPERATURE,
+            weight,
+            sum_across_ranks=world.add_up if world.size > 1 else None,
+        )
+        return loss, slopes @ prototypes, world.average([to_prototypes(slopes.T @ features)])
 
 
 def train(
@@ -102,7 +121,9 @@ def train(
         trainer.begin(0)
     else:
         targets = (
-            evidence.given if is_paper else separate(target.features, evidence, settings.without)
+            evidence.given
+            if is_paper
+            else separate(target.features, evidence, settings.without, settings.seed)
         )
         trainer.begin(0)
         # The regulariser shapes features, so frozen ones get an adapter that it can train.
@@ -115,6 +136,6 @@ def train(
     student = target.student(head, schedule)
     count = min(settings.prototypes, student.image_count)
     prototypes, _ = k_means(student.survey()[0], count, settings.seed)
-    objective = RegularisedSelfTraining(student, targets, prototypes, settings, trainer.world)
+    objective = RegularisedSelfTraining(student, targets, prototypes, settings)
     trainer.fit(objective, schedule, 0, "Training")
     return student

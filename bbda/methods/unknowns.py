@@ -17,16 +17,18 @@ from bbda.methods.search import k_means
 from bbda.models.heads import principal_features
 
 _FEATURE_SIZE = 128
-_CONFIDENCE = 0.55
-_BALANCE_STRENGTH = 0.8
-_SPREAD = 0.85
+_CONFIDENCE = 0.5
+_BALANCE_STRENGTH = 0.7
+_SPREAD = 0.9
 _CLUSTERS_A_CLASS = (1.2, 1.2, 1.2, 1.8, 1.8, 1.8, 3, 3, 3)
 _CLUSTER_WEIGHT = 0.9
 _UNKNOWN_RATIO = 0.46
 DIF, REL, CAP, MIX, EXTRA, SOFT, RELC = 0.8, 0.5, 0.85, 0.3, 5, 10.0, 0
 
 
-def separate(features: Tensor, evidence: Evidence, without: Collection[str] = ()) -> Tensor:
+def separate(
+    features: Tensor, evidence: Evidence, without: Collection[str] = (), seed: int = 0
+) -> Tensor:
     """Distillation targets (n, K): peaked for images of known classes, uniform for unknown ones.
 
     Args:
@@ -46,7 +48,7 @@ def separate(features: Tensor, evidence: Evidence, without: Collection[str] = ()
         pooled = graph.smooth(pooled, _SPREAD, steps=20)
     if "clusters" not in without:
         tightened = functional.normalize(graph.smooth(features, DIF, steps=10))
-        pooled = pooled.lerp(_cluster_means(pooled, tightened, class_count), _CLUSTER_WEIGHT)
+        pooled = pooled.lerp(_cluster_means(pooled, tightened, class_count, seed), _CLUSTER_WEIGHT)
     votes = normalise(pooled[:, :-2])
     if "threshold" in without:  # the paper's own rule then acts on the pooled answers
         return (votes + 1e-9).log().mul(2).softmax(dim=1)
@@ -70,13 +72,13 @@ def _certainty(probabilities: Tensor) -> Tensor:
     return (1 - entropies / math.log(probabilities.shape[1])).clamp(min=0)
 
 
-def _cluster_means(values: Tensor, features: Tensor, class_count: float) -> Tensor:
+def _cluster_means(values: Tensor, features: Tensor, class_count: float, seed: int) -> Tensor:
     """Each row's cluster mean of `values`, averaged over clusterings of several sizes, since the
     number of unknown classes is itself unknown."""
     total = torch.zeros_like(values)
-    for seed, per_class in enumerate(_CLUSTERS_A_CLASS):
+    for draw, per_class in enumerate(_CLUSTERS_A_CLASS, start=seed * len(_CLUSTERS_A_CLASS)):
         count = min(round(per_class * (class_count + EXTRA)), math.ceil(len(values) / 2))
-        _, cluster = k_means(features, count, seed)
+        _, cluster = k_means(features, count, draw)
         sums = values.new_zeros(count, values.shape[1]).index_add_(0, cluster, values)
         total += (sums / torch.bincount(cluster, minlength=count).clamp(min=1)[:, None])[cluster]
     return total / len(_CLUSTERS_A_CLASS)

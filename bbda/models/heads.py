@@ -1,12 +1,17 @@
 """The part of a model that turns backbone features into class and unknown scores."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+Backward = Callable[[Tensor, Tensor | None, bool], list[Tensor]]
+"""From a loss's gradients by the logits and by the features (which it may overwrite) to those by
+`Head.parameters()`, preceded, if the flag is set, by the gradient by the input."""
 
 COSINE_TEMPERATURE = 0.05
 _ROWS_TO_FIT = 16_384
@@ -88,31 +93,67 @@ class Head(nn.Module):
             return features
         return self.projection(features) * math.sqrt(self.width)
 
-    def classify(self, projected: Tensor) -> tuple[Tensor, Tensor]:
-        """The trained part: φ(x) (B, width), at unit length in a cosine head, and logits (B, K)."""
-        adapted = projected
-        if self.expand is not None and self.shrink is not None:
-            adapted = projected + self.shrink(self.expand(projected).relu())
-        if not self.shape.is_cosine:
-            return adapted, self.classifier(adapted)
-        adapted = unit_rows(adapted)
-        return adapted, adapted @ unit_rows(self.classifier.weight).T / COSINE_TEMPERATURE
+    def classify(self, projected: Tensor) -> tuple[Tensor, Tensor, Backward]:
+        """The trained part: φ(x) (B, width), at unit length in a cosine head, and logits (B, K).
+
+        The third result is the backward pass, written out because autograd's bookkeeping would
+        take longer than a head's arithmetic. Tests hold it to autograd's result.
+        """
+        expand, shrink, classifier = self.expand, self.shrink, self.classifier
+        features, weight, is_cosine = projected, classifier.weight, self.shape.is_cosine
+        if expand is not None and shrink is not None:
+            hidden = functional.linear(projected, expand.weight, expand.bias).relu()
+            features = functional.linear(hidden, shrink.weight, shrink.bias).add_(projected)
+        if is_cosine:
+            (features, to_features), (weight, to_weight) = unit_rows(features), unit_rows(weight)
+            logits = functional.linear(features, weight).div_(COSINE_TEMPERATURE)
+        else:
+            logits = functional.linear(features, weight, classifier.bias)
+
+        def backward(by_logits: Tensor, by_features: Tensor | None, to_input: bool) -> list[Tensor]:
+            if is_cosine:
+                by_logits = by_logits / COSINE_TEMPERATURE
+                gradients = [to_weight(by_logits.T @ features)]
+            else:
+                gradients = [by_logits.T @ features, by_logits.sum(dim=0)]
+            if expand is None and not to_input:
+                return gradients
+            slope = (
+                by_logits @ weight if by_features is None else by_features.addmm_(by_logits, weight)
+            )
+            slope = to_features(slope) if is_cosine else slope
+            if expand is not None and shrink is not None:
+                by_hidden = (slope @ shrink.weight).mul_(hidden.sign())
+                gradients[:0] = (
+                    by_hidden.T @ projected,
+                    by_hidden.sum(0),
+                    slope.T @ hidden,
+                    slope.sum(0),
+                )
+                slope = slope.addmm_(by_hidden, expand.weight) if to_input else slope
+            return [slope, *gradients] if to_input else gradients
+
+        return features, logits, backward
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Features (B, D) to class probabilities (B, K) and unknown scores (B,).
 
         The unknown score is the entropy of UB²DA's eq. 1 over log(K), so its threshold is 1/2.
         """
-        _, logits = self.classify(self.project(features))
-        unknown_score = (entropy(logits) / math.log(self.shape.class_count)).clamp(0, 1)
+        _, logits, _ = self.classify(self.project(features))
+        log_probabilities = logits.log_softmax(dim=1)
+        entropy = -(log_probabilities.exp() * log_probabilities).sum(dim=1)
+        unknown_score = (entropy / math.log(self.shape.class_count)).clamp(0, 1)
         return (logits * self.sharpness).softmax(dim=1), unknown_score
 
 
-def unit_rows(rows: Tensor) -> Tensor:
-    return rows * (rows.square().sum(dim=1, keepdim=True) + 1e-12).rsqrt()
+def unit_rows(rows: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The rows at unit length, and the in-place map from a gradient by those to one by `rows`."""
+    lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp(min=1e-6)
+    unit = rows / lengths
 
+    def backward(slope: Tensor) -> Tensor:
+        along = (slope * unit).sum(dim=1, keepdim=True)
+        return slope.addcmul_(unit, along, value=-1).div_(lengths)
 
-def entropy(logits: Tensor) -> Tensor:
-    """(B,) in nats."""
-    log_probabilities = logits.log_softmax(dim=1)
-    return -(log_probabilities.exp() * log_probabilities).sum(dim=1)
+    return unit, backward

@@ -43,7 +43,8 @@ class Trainer:
         objective.to(world.device).train()
         if world.size > 1:
             objective.load_state_dict(world.broadcast(objective.state_dict()))
-        optimiser = optimiser_for(objective, schedule)
+        backbone, head = student.trained
+        optimiser = Optimiser(schedule, backbone, [*head, *objective.parameters(recurse=False)])
         state = nn.ModuleDict({"objective": objective, "optimiser": optimiser})
         done = 0
         if self.checkpoint and self.checkpoint.step and stage == self.checkpoint.stage:
@@ -65,7 +66,7 @@ class Trainer:
         step = make_step(objective, optimiser, world)
         interval = min(math.ceil(steps / _POINTS_A_CURVE), _MOST_STEPS_BETWEEN_CHECKS)
         totals = torch.zeros(len(objective.curves), device=world.device)
-        with progress.track(description, steps - done) as advance, _tuned_convolutions():
+        with progress.track(description, steps - done) as advance, _training_mode():
             for start in range(done, steps, interval):
                 span = clocks[start : start + interval]
                 totals.zero_()
@@ -91,19 +92,13 @@ class Trainer:
         return self.seed * 10_007 + stage
 
 
-def optimiser_for(objective: Objective, schedule: Schedule) -> Optimiser:
-    encoder = objective.student.encoder
-    backbone = [] if encoder is None else [p for p in encoder.parameters() if p.requires_grad]
-    in_backbone = set(map(id, backbone))
-    head = [p for p in objective.parameters() if p.requires_grad and id(p) not in in_backbone]
-    return Optimiser(schedule, head, backbone)
-
-
 @contextmanager
-def _tuned_convolutions() -> Iterator[None]:
-    """Every step has one shape, so cuDNN's search for the fastest algorithm pays."""
+def _training_mode() -> Iterator[None]:
+    """Students turn autograd on where they need it. Every step has one shape, so cuDNN's search
+    for the fastest algorithm pays."""
     before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
     try:
-        yield
+        with torch.no_grad():
+            yield
     finally:
         torch.backends.cudnn.benchmark = before

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,40 +18,40 @@ class Optimiser(nn.Module):
     steps_taken: Tensor
 
     def __init__(
-        self, schedule: Schedule, head: Sequence[Tensor], backbone: Sequence[Tensor]
+        self, schedule: Schedule, backbone: Sequence[Tensor], rest: Sequence[Tensor]
     ) -> None:
         super().__init__()
-        self.schedule = schedule
-        self.trained = (*head, *backbone)
-        self.register_buffer("steps_taken", torch.zeros((), device=head[0].device))
+        self.trained = (*backbone, *rest)
+        self.register_buffer("steps_taken", torch.zeros((), device=rest[0].device))
+        self._is_adam, self._weight_decay = schedule.optimiser == "adamw", schedule.weight_decay
         self._momenta = self._state("momentum")
-        self._squares = self._state("square") if schedule.optimiser == "adamw" else []
-        self._groups = [(slice(len(head)), 1.0)]
+        self._squares = self._state("square") if self._is_adam else []
+        self._groups = [(slice(len(backbone), None), 1.0)]
         if backbone:
-            self._groups.append((slice(len(head), None), schedule.backbone_rate_share))
+            self._groups.append((slice(len(backbone)), schedule.backbone_rate_share))
 
-    @torch.no_grad()
-    def step(self, gradients: Sequence[Tensor], learning_rate: Tensor) -> None:
-        """`gradients` go with `trained`. The rate is a tensor, so that a CUDA graph can hold it."""
+    def step(self, gradients: list[Tensor], learning_rate: Tensor) -> None:
+        """Call it without autograd. The rate is a tensor, so that a CUDA graph can hold it."""
         # The fused kernels walk raw memory, so each gradient must be laid out as its parameter is.
-        gradients = [
-            gradient
-            if gradient.stride() == value.stride()
-            else torch.empty_like(value).copy_(gradient)
-            for gradient, value in zip(gradients, self.trained, strict=True)
-        ]
-        if self._squares:
-            self.steps_taken += 1
+        for index, (gradient, value) in enumerate(zip(gradients, self.trained, strict=True)):
+            if gradient.stride() != value.stride():
+                gradients[index] = torch.empty_like(value).copy_(gradient)
+        steps_taken = self.steps_taken.add_(1)
         for group, share in self._groups:
             tensors = self.trained[group], gradients[group], self._momenta[group]
             rate = learning_rate if share == 1 else learning_rate * share
-            common = {"lr": rate, "weight_decay": self.schedule.weight_decay, "maximize": False}
-            if self._squares:
+            options: dict[str, Any] = {
+                "lr": rate,
+                "weight_decay": self._weight_decay,
+                "maximize": False,
+            }
+            if self._is_adam:
                 squares = self._squares[group]
-                steps = [self.steps_taken] * len(squares)
-                torch._fused_adamw_(*tensors, squares, [], steps, **common, **_ADAM)  # type: ignore[call-overload]
+                torch._fused_adamw_(
+                    *tensors, squares, [], [steps_taken] * len(squares), **options | _ADAM
+                )
             else:
-                torch._fused_sgd_(*tensors, **common, **_NESTEROV)  # type: ignore[call-overload]
+                torch._fused_sgd_(*tensors, **options | _NESTEROV)
 
     def _state(self, name: str) -> list[Tensor]:
         state = [torch.zeros_like(value, requires_grad=False) for value in self.trained]

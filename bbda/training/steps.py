@@ -1,10 +1,9 @@
-"""One optimisation step: eager, under DDP, or replayed from a CUDA graph."""
+"""One optimisation step: eager, or replayed from a CUDA graph."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from bbda.training.optimiser import Optimiser
 from bbda.training.students import Student
@@ -17,34 +16,29 @@ _STEPS_BEFORE_CAPTURE = 3
 
 
 class Objective(nn.Module):
-    """A method's loss. Its state lives in parameters and buffers, so checkpoints hold all of it."""
+    """A method's loss and its gradient. Its state lives in parameters and buffers, so checkpoints hold all of it."""
 
     student: Student
     curves: tuple[str, ...]
     """The names of the diagnostics that `forward` returns."""
 
-    def forward(self, indices: Tensor, view: Tensor, progress: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss, and one diagnostic for each of `curves`. It must not synchronise.
+    def gradients(
+        self, indices: Tensor, view: Tensor, progress: Tensor
+    ) -> tuple[list[Tensor], Tensor]:
+        """The gradients by `student.trained` and then by the objective's own parameters, and one
+        diagnostic for each of `curves`. It runs without autograd and must not synchronise.
 
-        Under DDP, the mean of the ranks' losses is the loss of the whole batch.
+        The mean of the ranks' losses is the loss of the whole batch.
         """
         raise NotImplementedError
 
 
 def make_step(objective: Objective, optimiser: Optimiser, world: World) -> Step:
-    model: nn.Module = objective
-    if world.size > 1:
-        model = DistributedDataParallel(objective, broadcast_buffers=False)
+    view = objective.student.view
 
     def step(indices: Tensor, fetched: Tensor, clock: Tensor) -> Tensor:
         progress, learning_rate = clock.unbind()
-        loss, diagnostics = model(indices, objective.student.view(fetched), progress)
-        if world.size == 1:
-            gradients = list(torch.autograd.grad(loss, optimiser.trained, materialize_grads=True))
-        else:  # DDP averages in `backward` only
-            objective.zero_grad()
-            loss.backward()
-            gradients = [value.grad for value in optimiser.trained if value.grad is not None]
+        gradients, diagnostics = objective.gradients(indices, view(fetched), progress)
         optimiser.step(gradients, learning_rate)
         return diagnostics
 

@@ -48,7 +48,9 @@ def adapt(
     """
     if method not in METHODS:
         raise InputError(f"The method must be {' or '.join(METHODS)}, not {method!r}.")
-    return adapt_with(METHODS[method].from_options(options), source_api, target_dir, out)
+    run = adapt_with(METHODS[method].from_options(options), source_api, target_dir, out)
+    runs.remember_as_latest(run.folder)
+    return run
 
 
 def adapt_with(
@@ -57,7 +59,7 @@ def adapt_with(
     target_dir: str | Path,
     out: str | Path | None = None,
 ) -> runs.Run:
-    """`adapt`, given its options as settings."""
+    """`adapt`, given its options as settings. The run does not become the latest."""
     specs = source_api if isinstance(source_api, list | tuple) else [source_api]
     sources = open_sources(specs, settings)
     validation_file = settings.validation_labels if isinstance(settings, IterLNLSettings) else None
@@ -95,9 +97,7 @@ def adapt_with(
             "history": trainer.history,
         }
         del answers, evidence, target  # at a million images these are most of the memory
-        run = job.finish(student, classes, threshold, source, record)
-    runs.remember_as_latest(run.folder)
-    return run
+        return job.finish(student, classes, threshold, source, record)
 
 
 def _ask_and_prepare(job: Job, sources: list[Source], settings: AdaptSettings) -> list[Answers]:

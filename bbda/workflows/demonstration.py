@@ -13,8 +13,9 @@ from bbda.errors import InputError
 from bbda.evaluation.comparison import Evaluation
 from bbda.evaluation.evaluating import evaluate
 from bbda.models.encoder import SMALL_CNN
+from bbda.settings.adaptation import IterLNLSettings
 from bbda.shipping.server import serving
-from bbda.workflows.adaptation import adapt
+from bbda.workflows.adaptation import adapt_with
 from bbda.workflows.source_training import train_source
 
 logger = logging.getLogger(__name__)
@@ -44,7 +45,9 @@ def demo(out: str | Path | None = None, *, seed: int = 0, device: str = "auto") 
         logger.info("2/3  Adapting to handwritten digits, through its API alone.")
         write_handwritten_digits(folder / "handwritten")
         with serving(source, device=device) as url:
-            run = adapt("iterlnl", url, folder / "handwritten", folder / "run", **options)
+            run = adapt_with(
+                IterLNLSettings.from_options(options), url, folder / "handwritten", folder / "run"
+            )
         logger.info("3/3  Scoring both against the true labels, which adaptation never saw.")
         return evaluate(run)
 

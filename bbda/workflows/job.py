@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 import bbda
 from bbda.errors import BbdaError, InputError
@@ -22,6 +21,7 @@ from bbda.models.encoder import Encoder, create_encoder
 from bbda.models.inputs import drop_failures, open_inputs
 from bbda.models.model import Model
 from bbda.models.pixels import load_pixels
+from bbda.models.strokes import stroke_features
 from bbda.predictions import Predictions
 from bbda.runs import Run
 from bbda.settings.querying import QuerySettings
@@ -33,7 +33,6 @@ from bbda.training.students import Pixels, Student
 from bbda.training.world import World, joining, json_tensor, json_value
 from bbda.workflows.run_folder import RunFolder, claiming
 
-_BLURRED_SIDE = 14
 _NO_BEARING_ON_TRAINING = {"force", "checkpoint_seconds", *asdict(QuerySettings())}
 
 
@@ -88,7 +87,7 @@ class Job:
             pixels, more_failures = load_pixels(self.images, encoder.preprocessing, self._cache_dir)
             failures |= more_failures
             if not encoder.is_pretrained:
-                self.features = torch.cat([*map(_blurred, torch.from_numpy(pixels).split(1024))])
+                self.features = stroke_features(pixels)
         readable = np.delete(np.arange(len(self.images)), list(failures))
         self._pixels = None if pixels is None else (pixels, readable)
         self.images, self.features = drop_failures(self.images, self.features, failures)
@@ -204,10 +203,3 @@ def _explaining_lack_of_memory() -> Iterator[None]:
                 "--image-size or --backbone. Answers and features so far are cached."
             ) from error
         raise
-
-
-def _blurred(pixels: Tensor) -> Tensor:
-    """Stand-in features for an untrained encoder: small, soft copies of (B, T, T, 3) images."""
-    planes = pixels.permute(0, 3, 1, 2).float()
-    size = (_BLURRED_SIDE, _BLURRED_SIDE)
-    return functional.interpolate(planes, size, mode="bilinear", antialias=True).flatten(1)

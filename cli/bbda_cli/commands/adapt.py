@@ -1,10 +1,12 @@
 """`bbda adapt iterlnl` and `bbda adapt universal`"""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import bbda
 from bbda.settings.adaptation import AdaptSettings, IterLNLSettings, UniversalSettings
 from bbda_cli import display
 from bbda_cli.options import Json, SourceApis, TargetDir, with_settings
@@ -24,9 +26,7 @@ def _adapt(
     out: RunOut = None,
     as_json: Json = False,
 ) -> None:
-    from bbda.workflows.adaptation import adapt_with
-
-    run = adapt_with(settings, source_api, target_dir, out)
+    run = bbda.adapt(settings.method, source_api, target_dir, out, **asdict(settings))
     show_run(
         run,
         as_json,
