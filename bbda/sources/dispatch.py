@@ -25,6 +25,7 @@ _OUTAGES = (Kind.THROTTLED, Kind.UNREACHABLE, Kind.UNAVAILABLE)
 _LONGEST_RETRY_AFTER_SECONDS = 900
 _SETBACKS_FOR_A_WRONG_ADDRESS = 5
 _MAX_HALVINGS = 6
+_HEAD_START_SECONDS = 0.004
 _GRACE_SECONDS = 3  # for calls in flight at a stop: they are paid for
 # Images come in the order of their hashes, so bad ones hardly ever stand this many in a row.
 _FAILURES_IN_A_ROW = 20
@@ -82,6 +83,7 @@ class Dispatcher:
         self._finish, self._has_answered = finish, has_answered
         self._limiter = Limiter(caller.concurrency, settings.rate)
         self._failures_in_a_row = 0
+        self._latency = 0.0
         self._in_outage: set[int] = set()
         self._is_connected = False
         self._errors: list[Exception] = []
@@ -111,6 +113,9 @@ class Dispatcher:
             while queue and not self._is_halted():
                 size = min(self._caller.images_per_call, len(queue))
                 await self._send(await self._prepared([queue.popleft() for _ in range(size)]))
+                # The next call is going out just now. Decoding would hold it up, through the GIL.
+                if queue and self._latency > 5 * _HEAD_START_SECONDS:
+                    await asyncio.sleep(_HEAD_START_SECONDS)
         except Exception as error:
             self._errors.append(error)
 
@@ -148,7 +153,8 @@ class Dispatcher:
             except Failure as failure:
                 self._note_failure(jobs[0], failure, started)
                 raise
-            seconds = round((time.monotonic() - started) / len(jobs), 6)
+            self._latency = time.monotonic() - started
+            seconds = round(self._latency / len(jobs), 6)
             failed = []
             for job, result in zip(jobs, reply.results, strict=True):
                 if isinstance(result, Failure):
