@@ -49,6 +49,11 @@ class Evidence:
         label_only = all(source.label_only for source in answers)
         return cls(given, given.sum(dim=1) > 0, label_only, opinions)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether every image has an answer."""
+        return bool(self.answered.all())
+
     def in_place(self, rows: Tensor) -> Tensor:
         """(n, C) from one row for each answered image, with zeros for the others."""
         if len(rows) == len(self.answered):

@@ -9,6 +9,9 @@ from torch.nn import functional
 
 from bbda.methods.search import nearest_neighbours
 
+_NEAR_NEIGHBOURS = 7
+_WIDE_NEIGHBOURS = 10
+
 
 @dataclass(frozen=True, eq=False)
 class Graph:
@@ -36,26 +39,33 @@ class Graph:
         weights = weights * scale[starts] * scale[ends]
         return cls(starts, ends, weights, torch.searchsorted(starts, nodes))
 
-    def smooth(self, values: Tensor, spread: float, steps: int) -> Tensor:
-        """Label propagation of (n, C) values: Z <- spread * G Z + (1 - spread) * values.
+    def spread(self, values: Tensor) -> Tensor:
+        """The sparse product G @ values: for each node, the weighted sum over its neighbours."""
+        return functional.embedding_bag(
+            self.ends, values, self.offsets, mode="sum", per_sample_weights=self.weights
+        )
 
-        The result is a weighted mean of the rows of `values`.
+    def smooth(self, values: Tensor, reach: float, steps: int) -> Tensor:
+        """Label propagation of (n, C) values: Z <- reach * G Z + (1 - reach) * values.
+
+        Each row of the result is a weighted mean of the rows of `values`.
         """
         smoothed = values = torch.cat([values, torch.ones_like(values[:, :1])], dim=1)
-        weights = spread * self.weights
         for _ in range(steps):
-            # A sparse matrix product: the weighted sum of each node's neighbours.
-            smoothed = functional.embedding_bag(
-                self.ends, smoothed, self.offsets, mode="sum", per_sample_weights=weights
-            ).add_(values, alpha=1 - spread)
+            smoothed = self.spread(smoothed).lerp_(values, 1 - reach)
         return smoothed[:, :-1] / smoothed[:, -1:]
 
     def agreement(self, labels: Tensor) -> float:
-        """Cohen's kappa between the labels at the two ends of an edge: 0 by chance, 1 at best."""
-        shares = self.weights / self.weights.sum()
-        observed = shares[labels[self.starts] == labels[self.ends]].sum().item()
-        chance = torch.bincount(labels[self.starts], shares).square().sum().item()
-        return max(0.0, (observed - chance) / max(1 - chance, 1e-6))
+        """`kappa` between the labels at the two ends of an edge."""
+        return kappa(labels[self.starts], labels[self.ends], self.weights)
+
+
+def kappa(first: Tensor, second: Tensor, weights: Tensor | None = None) -> float:
+    """Cohen's kappa between two labellings: 1 if they are equal, 0 if they agree only by chance."""
+    shares = torch.ones(len(first), device=first.device) if weights is None else weights
+    shares, count = shares / shares.sum(), int(torch.maximum(first, second).max()) + 1
+    chance = torch.bincount(first, shares, count).dot(torch.bincount(second, shares, count)).item()
+    return max(0.0, (shares[first == second].sum().item() - chance) / max(1 - chance, 1e-6))
 
 
 class Neighbourhoods:
@@ -69,13 +79,10 @@ class Neighbourhoods:
 
     def __init__(self, features: Tensor, class_count: float) -> None:
         # A neighbourhood wider than a class would mix classes.
-        most = max(1, min(len(features) - 1, round(REACH * len(features) / class_count)))
-        cosines, neighbours = nearest_neighbours(features, min(WIDE, most))
-        near = min(NEAR, most)
+        most = max(1, min(len(features) - 1, round(len(features) / class_count / 2)))
+        cosines, neighbours = nearest_neighbours(features, min(_WIDE_NEIGHBOURS, most))
+        near = min(_NEAR_NEIGHBOURS, most)
         gaps = cosines[:, :1] - cosines[:, :near]
-        strengths = torch.exp(-FALL * gaps / gaps.mean(dim=1, keepdim=True).clamp(min=1e-6))
+        strengths = torch.exp(-3 * gaps / gaps.mean(dim=1, keepdim=True).clamp(min=1e-6))
         self.near = Graph.from_neighbours(neighbours[:, :near], strengths)
-        self.wide = Graph.from_neighbours(neighbours, cosines.clamp(min=0) ** POWER)
-
-
-REACH, WIDE, NEAR, FALL, POWER = 0.5, 10, 7, 3.0, 5.0
+        self.wide = Graph.from_neighbours(neighbours, cosines.clamp(min=0) ** 5)

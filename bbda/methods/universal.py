@@ -11,7 +11,7 @@ from bbda.methods.recipes import schedule_for
 from bbda.methods.search import k_means
 from bbda.methods.target import Target
 from bbda.methods.unknowns import separate
-from bbda.models.heads import COSINE_TEMPERATURE, unit_rows
+from bbda.models.heads import COSINE_TEMPERATURE, certainty, unit_rows
 from bbda.ops import prototype_loss_and_gradient
 from bbda.settings.adaptation import UniversalSettings
 from bbda.training.loop import Trainer
@@ -138,4 +138,8 @@ def train(
     prototypes, _ = k_means(student.survey()[0], count, settings.seed)
     objective = RegularisedSelfTraining(student, targets, prototypes, settings)
     trainer.fit(objective, schedule, 0, "Training")
+    if not is_paper:
+        # Entropy separation drives every score to an extreme; the targets kept their doubt.
+        reached = (certainty(student.survey()[1].softmax(dim=1)) - 0.5).abs().mean()
+        head.contrast.copy_(((certainty(targets) - 0.5).abs().mean() / reached).clamp(0.1, 1))
     return student

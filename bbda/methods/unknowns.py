@@ -11,19 +11,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bbda.methods.alignment import neighbour_space
 from bbda.methods.evidence import Evidence, balance, effective_class_count, normalise
-from bbda.methods.graph import Neighbourhoods
 from bbda.methods.search import k_means
-from bbda.models.heads import principal_features
+from bbda.models.heads import certainty
 
-_FEATURE_SIZE = 128
 _CONFIDENCE = 0.5
 _BALANCE_STRENGTH = 0.7
-_SPREAD = 0.9
+_REACH = 0.9
 _CLUSTERS_A_CLASS = (1.2, 1.2, 1.2, 1.8, 1.8, 1.8, 3, 3, 3)
 _CLUSTER_WEIGHT = 0.9
 _UNKNOWN_RATIO = 0.46
-DIF, REL, CAP, MIX, EXTRA, SOFT, RELC = 0.8, 0.5, 0.85, 0.3, 5, 10.0, 0
+_DISAGREEMENT_WEIGHT = 0.3
+_SUREST_QUANTILE = 0.85
+_STEEPNESS = 10.0
+_SPARE_CLASSES = 5
 
 
 def separate(
@@ -35,19 +37,18 @@ def separate(
         features: (n, D), of any scale.
         without: Parts to leave out: "prior", "graph", "clusters", "threshold".
     """
-    features = principal_features(features, _FEATURE_SIZE)
     answers = evidence.tempered(_CONFIDENCE)
+    space, graphs = neighbour_space(features, evidence, answers)
     answers = balance(answers, strength=0 if "prior" in without else _BALANCE_STRENGTH)
-    class_count = effective_class_count(answers)
-    graph = Neighbourhoods(features, class_count).wide
+    class_count, graph = effective_class_count(answers), graphs.wide
 
     # Columns: the answer, its certainty, and 1 to measure how much of a mean was answered.
-    columns = [answers, _certainty(answers)[:, None], torch.ones_like(answers[:, :1])]
+    columns = [answers, certainty(answers)[:, None], torch.ones_like(answers[:, :1])]
     pooled = evidence.in_place(torch.cat(columns, dim=1))
     if "graph" not in without:
-        pooled = graph.smooth(pooled, _SPREAD, steps=20)
+        pooled = graph.smooth(pooled, _REACH, steps=20)
     if "clusters" not in without:
-        tightened = functional.normalize(graph.smooth(features, DIF, steps=10))
+        tightened = functional.normalize(graph.smooth(space, 0.8, steps=10))
         pooled = pooled.lerp(_cluster_means(pooled, tightened, class_count, seed), _CLUSTER_WEIGHT)
     votes = normalise(pooled[:, :-2])
     if "threshold" in without:  # the paper's own rule then acts on the pooled answers
@@ -55,21 +56,17 @@ def separate(
 
     # An unknown class shows in answers that are unsure, and in answers that disagree.
     sureness = pooled[:, -2] / pooled[:, -1].clamp(min=1e-9)
-    familiarity = sureness.lerp(_certainty(votes), 1.0 if evidence.label_only else MIX)
+    familiarity = sureness.lerp(
+        certainty(votes), 1.0 if evidence.label_only else _DISAGREEMENT_WEIGHT
+    )
     # An unknown class that resembles a known one still falls short of that class's own images.
     labels = votes.argmax(dim=1)
     peaks = torch.zeros_like(votes[0]).scatter_reduce_(0, labels, familiarity, "amax")
-    familiarity = familiarity * (familiarity / peaks[labels].clamp(min=1e-9)) ** REL
+    familiarity = familiarity * (familiarity / peaks[labels].clamp(min=1e-9)).sqrt()
     # The spread among the surest images says nothing about where the unknown ones end.
-    familiarity = familiarity.clamp(1e-6, familiarity.quantile(CAP).item() + 1e-6)
-    known = torch.sigmoid(SOFT * (familiarity / _threshold(familiarity)).log())
-    return _with_certainty(votes, known)
-
-
-def _certainty(probabilities: Tensor) -> Tensor:
-    """(n,) 1 for a sure answer, 0 for a uniform one."""
-    entropies = torch.special.entr(probabilities).sum(dim=1)
-    return (1 - entropies / math.log(probabilities.shape[1])).clamp(min=0)
+    familiarity = familiarity.clamp(1e-6, familiarity.quantile(_SUREST_QUANTILE).item() + 1e-6)
+    known = torch.sigmoid(_STEEPNESS * (familiarity / _threshold(familiarity)).log())
+    return _softened(votes, known)
 
 
 def _cluster_means(values: Tensor, features: Tensor, class_count: float, seed: int) -> Tensor:
@@ -77,7 +74,7 @@ def _cluster_means(values: Tensor, features: Tensor, class_count: float, seed: i
     number of unknown classes is itself unknown."""
     total = torch.zeros_like(values)
     for draw, per_class in enumerate(_CLUSTERS_A_CLASS, start=seed * len(_CLUSTERS_A_CLASS)):
-        count = min(round(per_class * (class_count + EXTRA)), math.ceil(len(values) / 2))
+        count = min(round(per_class * (class_count + _SPARE_CLASSES)), math.ceil(len(values) / 2))
         _, cluster = k_means(features, count, draw)
         sums = values.new_zeros(count, values.shape[1]).index_add_(0, cluster, values)
         total += (sums / torch.bincount(cluster, minlength=count).clamp(min=1)[:, None])[cluster]
@@ -99,13 +96,13 @@ def _threshold(familiarity: Tensor) -> float:
     return ordered[int(cuts[-1]) : int(cuts[-1]) + 2].mean().item()
 
 
-def _with_certainty(votes: Tensor, certainty: Tensor) -> Tensor:
-    """Sharpened `votes`, mixed with the uniform answer until each row has about this `certainty`."""
+def _softened(votes: Tensor, wanted: Tensor) -> Tensor:
+    """Sharpened `votes`, mixed with the uniform answer until each row has the `wanted` certainty."""
     class_count = votes.shape[1]
     shares = torch.linspace(0, 1, 257, device=votes.device)[:, None]
-    reached = _certainty(
+    reached = certainty(
         shares * (torch.arange(class_count, device=votes.device) == 0) + (1 - shares) / class_count
     )
-    share = shares[torch.searchsorted(reached, certainty).clamp(max=256)]
+    share = shares[torch.searchsorted(reached, wanted).clamp(max=256)]
     sharpened = normalise((votes / votes.amax(dim=1, keepdim=True)) ** 12)
     return share * sharpened + (1 - share) / class_count

@@ -70,7 +70,9 @@ class Head(nn.Module):
     """features -> fixed projection -> adapter -> classifier; the first two are optional."""
 
     sharpness: Tensor
-    """A factor on the logits that calibrates the confidence, set after training."""
+    contrast: Tensor
+    """These two calibrate the scores after training, and change no label: factors on the logits,
+    and on the unknown score's distance from 1/2."""
 
     def __init__(self, shape: HeadShape) -> None:
         super().__init__()
@@ -86,6 +88,7 @@ class Head(nn.Module):
             nn.init.zeros_(self.shrink.bias)
         self.classifier = nn.Linear(self.width, shape.class_count, bias=not shape.is_cosine)
         self.register_buffer("sharpness", torch.ones(()))
+        self.register_buffer("contrast", torch.ones(()))
 
     def project(self, features: Tensor) -> Tensor:
         """The fixed part. Its result is scaled so that each component is of order 1."""
@@ -141,10 +144,14 @@ class Head(nn.Module):
         The unknown score is the entropy of UB²DA's eq. 1 over log(K), so its threshold is 1/2.
         """
         _, logits, _ = self.classify(self.project(features))
-        log_probabilities = logits.log_softmax(dim=1)
-        entropy = -(log_probabilities.exp() * log_probabilities).sum(dim=1)
-        unknown_score = (entropy / math.log(self.shape.class_count)).clamp(0, 1)
+        unknown_score = 0.5 - self.contrast * (certainty(logits.softmax(dim=1)) - 0.5)
         return (logits * self.sharpness).softmax(dim=1), unknown_score
+
+
+def certainty(probabilities: Tensor) -> Tensor:
+    """(n,) one minus the entropy over log(K): 1 for a sure answer, 0 for a uniform one."""
+    negentropy = (probabilities * probabilities.clamp(min=1e-30).log()).sum(dim=1)
+    return (1 + negentropy / math.log(probabilities.shape[1])).clamp(0, 1)
 
 
 def unit_rows(rows: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:

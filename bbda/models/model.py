@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from bbda.errors import InputError
@@ -127,7 +127,8 @@ class Model(nn.Module):
         }
         weights = {name: value.cpu().contiguous() for name, value in self.state_dict().items()}
         with replacing(file) as scratch:
-            save_file(weights, scratch, {"bbda": json.dumps(description)})
+            # Not `save_file`, which makes a file that only its owner can read.
+            scratch.write_bytes(save(weights, {"bbda": json.dumps(description)}))
 
     def describe_encoder(self) -> dict[str, object]:
         if self.encoder is None:

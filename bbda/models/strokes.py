@@ -13,7 +13,7 @@ _IMAGES_A_CHUNK = 256
 
 
 def stroke_features(pixels: np.ndarray) -> Tensor:
-    """Histograms of gradient direction on a coarse grid: uint8 (n, T, T, 3) to (n, 200).
+    """Histograms of gradient direction on a coarse grid: uint8 (n, T, T, 3) to (n, 212).
 
     They describe shape well enough to find an image's neighbours before any network can.
     """
@@ -27,5 +27,7 @@ def stroke_features(pixels: np.ndarray) -> Tensor:
         alignment = (across / magnitude * angles.cos() + down / magnitude * angles.sin()).relu_()
         votes = alignment.square_().square_().mul_(magnitude)
         cells = functional.interpolate(votes, (_CELLS, _CELLS), mode="bilinear", antialias=True)
-        histograms.append((cells.flatten(1) + 1e-6).sqrt())
+        # A light trace of colour, for classes that differ in nothing else.
+        colours = functional.adaptive_avg_pool2d(chunk.permute(0, 3, 1, 2).float(), 2) / 64
+        histograms.append(torch.cat([(cells.flatten(1) + 1e-6).sqrt(), colours.flatten(1)], dim=1))
     return torch.cat(histograms)
