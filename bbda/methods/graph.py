@@ -25,7 +25,7 @@ class Graph:
 
     @classmethod
     def from_neighbours(cls, neighbours: Tensor, strengths: Tensor) -> Self:
-        """Join node i to `neighbours[i]`; an edge found from both ends takes the greater strength."""
+        """Join node i to `neighbours[i]`; an edge found twice takes the greater strength."""
         count = len(neighbours)
         nodes = torch.arange(count, device=neighbours.device)
         own, other = nodes.repeat_interleave(neighbours.shape[1]), neighbours.flatten()

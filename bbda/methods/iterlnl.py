@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bbda.methods.evidence import Evidence, sharpness_for
 from bbda.methods.graph import Neighbourhoods
-from bbda.methods.recipes import schedule_for
+from bbda.methods.recipes import schedule_for, with_recipe_schedule
 from bbda.methods.refinement import refine
 from bbda.methods.supervised import cross_entropy, one_hot
 from bbda.methods.target import Target
@@ -108,7 +108,7 @@ def train(
     if is_paper:
         beliefs = evidence.given
     elif target.regime == "fine-tune":
-        for_head = replace(settings, rounds=None, epochs=None, batch_size=None, learning_rate=None)
+        for_head = replace(with_recipe_schedule(settings), rounds=None)
         head_trainer = Trainer(trainer.world, trainer.seed)
         found = train(target.frozen(), evidence, for_head, head_trainer, validation)
         first_head, beliefs = found.head, (found.survey()[1] * found.head.sharpness).softmax(dim=1)

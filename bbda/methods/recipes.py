@@ -1,10 +1,13 @@
 """The training schedule of each method, recipe and regime. Nothing here knows a data set."""
 
 from dataclasses import replace
+from typing import TypeVar
 
 from bbda.methods.target import Regime
 from bbda.settings.training import TrainingSettings
 from bbda.training.schedule import Schedule
+
+SettingsType = TypeVar("SettingsType", bound=TrainingSettings)
 
 _PAPERS = Schedule(
     optimiser="sgd",
@@ -98,3 +101,8 @@ def schedule_for(method: str, recipe: str, regime: Regime, settings: TrainingSet
         learning_rate=settings.learning_rate or schedule.learning_rate,
         rounds=getattr(settings, "rounds", None) or schedule.rounds,
     )
+
+
+def with_recipe_schedule(settings: SettingsType) -> SettingsType:
+    """For the head training before fine-tuning, to which the user's schedule does not apply."""
+    return replace(settings, epochs=None, batch_size=None, learning_rate=None)

@@ -1,17 +1,16 @@
 """UB²DA: regularised self-training with unknown classes (Deng et al., 2021)."""
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from bbda.methods.evidence import Evidence
-from bbda.methods.recipes import schedule_for
+from bbda.methods.recipes import schedule_for, with_recipe_schedule
 from bbda.methods.search import k_means
 from bbda.methods.target import Target
 from bbda.methods.unknowns import separate
-from bbda.models.heads import COSINE_TEMPERATURE, certainty, unit_rows
+from bbda.models.heads import COSINE_TEMPERATURE, Head, certainty, unit_rows
 from bbda.ops import prototype_loss_and_gradient
 from bbda.settings.adaptation import UniversalSettings
 from bbda.training.loop import Trainer
@@ -22,8 +21,7 @@ UNKNOWN_THRESHOLD = 0.5
 """Eq. 1, on the entropy over log(K)."""
 
 _PAPER_RHO = 0.5
-_PROJECTED_SIZE = 128
-_HIDDEN_SIZE = 128
+_NARROW = 128
 
 
 class RegularisedSelfTraining(Objective):
@@ -112,34 +110,38 @@ class RegularisedSelfTraining(Objective):
 def train(
     target: Target, evidence: Evidence, settings: UniversalSettings, trainer: Trainer
 ) -> Student:
-    is_paper = settings.recipe == "paper"
+    if settings.recipe == "paper":
+        return _fit(target, evidence.given, settings, trainer)
+    targets = separate(target.features, evidence, settings.without, settings.seed)
+    head = None
+    if target.regime == "fine-tune":
+        head_trainer = Trainer(trainer.world, trainer.seed)
+        head = _fit(target.frozen(), targets, with_recipe_schedule(settings), head_trainer).head
+    student = _fit(target, targets, settings, trainer, head)
+    # Entropy separation drives every score to an extreme; the targets kept their doubt.
+    reached = (certainty(student.survey()[1].softmax(dim=1)) - 0.5).abs().mean()
+    student.head.contrast.copy_(
+        ((certainty(targets) - 0.5).abs().mean() / (reached + 1e-6)).clamp(0.1, 1)
+    )
+    return student
+
+
+def _fit(
+    target: Target,
+    targets: Tensor,
+    settings: UniversalSettings,
+    trainer: Trainer,
+    head: Head | None = None,
+) -> Student:
     schedule = schedule_for(settings.method, settings.recipe, target.regime, settings)
-    if not is_paper and target.regime == "fine-tune":
-        for_head = replace(settings, epochs=None, batch_size=None, learning_rate=None)
-        found = train(target.frozen(), evidence, for_head, Trainer(trainer.world, trainer.seed))
-        head, targets = found.head, found.survey()[1].softmax(dim=1)
-        trainer.begin(0)
-    else:
-        targets = (
-            evidence.given
-            if is_paper
-            else separate(target.features, evidence, settings.without, settings.seed)
-        )
-        trainer.begin(0)
+    trainer.begin(0)
+    if head is None and target.regime == "head":
         # The regulariser shapes features, so frozen ones get an adapter that it can train.
-        is_frozen = target.regime == "head"
-        head = target.new_head(
-            projected_size=_PROJECTED_SIZE if is_frozen else None,
-            hidden_size=_HIDDEN_SIZE if is_frozen else None,
-            is_cosine=True,
-        )
-    student = target.student(head, schedule)
+        width = _NARROW if target.class_count <= _NARROW // 2 else 2 * _NARROW
+        head = target.new_head(projected_size=width, hidden_size=width, is_cosine=True)
+    student = target.student(head or target.new_head(is_cosine=True), schedule)
     count = min(settings.prototypes, student.image_count)
     prototypes, _ = k_means(student.survey()[0], count, settings.seed)
     objective = RegularisedSelfTraining(student, targets, prototypes, settings)
     trainer.fit(objective, schedule, 0, "Training")
-    if not is_paper:
-        # Entropy separation drives every score to an extreme; the targets kept their doubt.
-        reached = (certainty(student.survey()[1].softmax(dim=1)) - 0.5).abs().mean()
-        head.contrast.copy_(((certainty(targets) - 0.5).abs().mean() / reached).clamp(0.1, 1))
     return student

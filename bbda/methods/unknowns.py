@@ -97,7 +97,7 @@ def _threshold(familiarity: Tensor) -> float:
 
 
 def _softened(votes: Tensor, wanted: Tensor) -> Tensor:
-    """Sharpened `votes`, mixed with the uniform answer until each row has the `wanted` certainty."""
+    """Sharpened `votes`, mixed with the uniform answer until they have the `wanted` certainty."""
     class_count = votes.shape[1]
     shares = torch.linspace(0, 1, 257, device=votes.device)[:, None]
     reached = certainty(

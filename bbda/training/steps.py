@@ -16,7 +16,7 @@ _STEPS_BEFORE_CAPTURE = 3
 
 
 class Objective(nn.Module):
-    """A method's loss and its gradient. Its state lives in parameters and buffers, so checkpoints hold all of it."""
+    """A method's loss. All of its state is in parameters and buffers, which checkpoints hold."""
 
     student: Student
     curves: tuple[str, ...]

@@ -95,7 +95,7 @@ class HeadStudent(Student):
 
 
 class Pixels:
-    """Rows of the pixel cache: on the GPU if they fit, and else read from the map batch by batch."""
+    """Rows of the pixel cache: on the GPU if they fit, else read from the map batch by batch."""
 
     def __init__(self, cached: np.ndarray, rows: np.ndarray, device: torch.device) -> None:
         self.device = device
