@@ -1,8 +1,7 @@
 """The one training loop."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch import nn
 from bbda import progress
 from bbda.errors import BbdaError
 from bbda.training.checkpoints import Checkpoint
+from bbda.training.hardware import tuned_for_steps
 from bbda.training.optimiser import Optimiser
 from bbda.training.schedule import Schedule, batches
 from bbda.training.steps import Objective, make_step
@@ -66,7 +66,9 @@ class Trainer:
         step = make_step(objective, optimiser, world)
         interval = min(math.ceil(steps / _POINTS_A_CURVE), _MOST_STEPS_BETWEEN_CHECKS)
         totals = torch.zeros(len(objective.curves), device=world.device)
-        with progress.track(description, steps - done) as advance, _training_mode():
+        tuning = tuned_for_steps(world.device) if backbone else nullcontext()
+        # Students turn autograd on where they need it.
+        with progress.track(description, steps - done) as advance, tuning, torch.no_grad():
             for start in range(done, steps, interval):
                 span = clocks[start : start + interval]
                 totals.zero_()
@@ -90,15 +92,3 @@ class Trainer:
 
     def _seed_of(self, stage: int) -> int:
         return self.seed * 10_007 + stage
-
-
-@contextmanager
-def _training_mode() -> Iterator[None]:
-    """Students turn autograd on where they need it. Every step has one shape, so cuDNN's search
-    for the fastest algorithm pays."""
-    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        torch.backends.cudnn.benchmark = before
