@@ -117,9 +117,8 @@ def train(
 
     for stage in range(trainer.first_stage, schedule.rounds):
         trainer.begin(stage)
-        is_projected = not is_paper and target.regime == "head"
         head = copy.deepcopy(first_head) or target.new_head(
-            projected_size=_PROJECTED_SIZE if is_projected else None
+            projected_size=_PROJECTED_SIZE if target.regime == "head" else None
         )
         student = target.student(head, schedule)
         is_unscored = is_paper and stage == 0 and evidence.label_only

@@ -40,7 +40,7 @@ _FINE_TUNE = Schedule(
     weight_decay=0.01,
     decay="cosine",
     batch_size=32,
-    epochs=4,
+    epochs=3,
     least_steps=100,
     rounds=1,
     augmentation="photo",
@@ -51,7 +51,7 @@ _SCRATCH = Schedule(
     weight_decay=0.05,
     decay="cosine",
     batch_size=128,
-    epochs=25,
+    epochs=20,
     least_steps=200,
     most_steps=3000,
     rounds=1,
@@ -79,7 +79,7 @@ _SCHEDULES: dict[tuple[str, str], dict[Regime, Schedule]] = {
     ("iterlnl", "default"): {
         "head": replace(_HEAD, rounds=2),
         "fine-tune": _FINE_TUNE,
-        "scratch": replace(_SCRATCH, rounds=5),
+        "scratch": replace(_SCRATCH, rounds=3),
     },
     ("universal", "default"): {
         "head": replace(_HEAD, learning_rate=3e-3, least_steps=500),

@@ -9,7 +9,6 @@ from torch import Tensor
 
 _LARGEST_EXACT_SEARCH = 12_000
 _LISTS_PROBED = 12
-_MOST_CENTRES_AT_ONCE = 1024
 
 
 def nearest_neighbours(features: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -31,13 +30,13 @@ def nearest_neighbours(features: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return cosines[:, :count].to(features.device), indices[:, :count].to(features.device)
 
 
-def k_means(features: Tensor, count: int, seed: int, iterations: int = 10) -> tuple[Tensor, Tensor]:
+def k_means(features: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
     """Unit-length centres (count, D), and the centre of each row (n,)."""
     points = _array(features)
     clustering = _faiss().Kmeans(
         points.shape[1],
         count,
-        niter=iterations,
+        niter=10,
         spherical=True,
         seed=seed % 2**31,
         min_points_per_centroid=1,
@@ -49,24 +48,6 @@ def k_means(features: Tensor, count: int, seed: int, iterations: int = 10) -> tu
         torch.from_numpy(clustering.centroids).to(features.device),
         torch.from_numpy(nearest).to(features.device),
     )
-
-
-def representatives(features: Tensor, count: int) -> Tensor:
-    """The sorted indices of `count` rows that cover the rest: one near each k-means centre."""
-    if count >= len(features):
-        return torch.arange(len(features))
-    if count > _MOST_CENTRES_AT_ONCE:
-        # Split along the widest direction, so that the cost stays near linear in the rows.
-        centres, _ = k_means(features, 2, seed=0)
-        low, high = (features @ (centres[0] - centres[1])).argsort(stable=True).chunk(2)
-        shares = ((low, count - count // 2), (high, count // 2))
-        return torch.cat([rows[representatives(features[rows], n)] for rows, n in shares]).sort()[0]
-    centres, cluster = k_means(features, count, seed=0, iterations=20)
-    order = (features * centres[cluster]).sum(dim=1).argsort(descending=True, stable=True)
-    is_most_central = np.zeros(len(order), dtype=bool)
-    is_most_central[np.unique(cluster[order].numpy(), return_index=True)[1]] = True
-    # If clusters are empty, the rows that lie farthest from any centre make up the number.
-    return torch.cat([order[is_most_central], order[~is_most_central].flip(0)])[:count].sort()[0]
 
 
 def _array(features: Tensor) -> np.ndarray:

@@ -17,13 +17,12 @@ from bbda.methods.search import k_means
 from bbda.models.heads import certainty
 
 _CONFIDENCE = 0.5
-_BALANCE_STRENGTH = 0.7
-_REACH = 0.9
-_CLUSTERS_A_CLASS = (1.2, 1.2, 1.2, 1.8, 1.8, 1.8, 3, 3, 3)
+_BALANCE_STRENGTH = 0.6
+_REACH, _SHORT_REACH = 0.95, 0.6
+_CLUSTERS_A_CLASS = (1.2, 1.4, 1.6, 1.8, 2, 2.4, 2.8, 3.2, 3.6)
 _CLUSTER_WEIGHT = 0.9
-_UNKNOWN_RATIO = 0.46
-_DISAGREEMENT_WEIGHT = 0.3
-_SUREST_QUANTILE = 0.85
+_UNKNOWN_RATIO = 0.48
+_SUREST_QUANTILE = 0.8
 _STEEPNESS = 10.0
 _SPARE_CLASSES = 5
 
@@ -46,7 +45,8 @@ def separate(
     columns = [answers, certainty(answers)[:, None], torch.ones_like(answers[:, :1])]
     pooled = evidence.in_place(torch.cat(columns, dim=1))
     if "graph" not in without:
-        pooled = graph.smooth(pooled, _REACH, steps=20)
+        # Bare labels are judged by their disagreement, which a long reach would itself create.
+        pooled = graph.smooth(pooled, _SHORT_REACH if evidence.label_only else _REACH, steps=20)
     if "clusters" not in without:
         tightened = functional.normalize(graph.smooth(space, 0.8, steps=10))
         pooled = pooled.lerp(_cluster_means(pooled, tightened, class_count, seed), _CLUSTER_WEIGHT)
@@ -54,11 +54,9 @@ def separate(
     if "threshold" in without:  # the paper's own rule then acts on the pooled answers
         return (votes + 1e-9).log().mul(2).softmax(dim=1)
 
-    # An unknown class shows in answers that are unsure, and in answers that disagree.
+    # An unknown class shows in answers that are unsure or, with bare labels, that disagree.
     sureness = pooled[:, -2] / pooled[:, -1].clamp(min=1e-9)
-    familiarity = sureness.lerp(
-        certainty(votes), 1.0 if evidence.label_only else _DISAGREEMENT_WEIGHT
-    )
+    familiarity = certainty(votes) if evidence.label_only else sureness
     # An unknown class that resembles a known one still falls short of that class's own images.
     labels = votes.argmax(dim=1)
     peaks = torch.zeros_like(votes[0]).scatter_reduce_(0, labels, familiarity, "amax")

@@ -8,16 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from bbda import progress
 from bbda.images import ImageSet
-from bbda.methods.search import representatives
-from bbda.models.heads import principal_features
 from bbda.sources import Answers, Source
 from bbda.training.world import World, json_tensor, json_value
 
-_CHOICE_FEATURE_SIZE = 128
 
 
 @contextmanager
@@ -56,12 +52,6 @@ def asking(
                 yield answers
         finally:
             stop.set()
-
-
-def worth_asking(features: Tensor, count: int) -> np.ndarray:
-    """The `count` images whose answers say most about the rest. The seed plays no part, so
-    another seed or method asks about the same images and pays nothing."""
-    return representatives(principal_features(features, _CHOICE_FEATURE_SIZE), count).numpy()
 
 
 def rows_of(answers: Answers, rows: np.ndarray) -> Answers:

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from bbda.methods import search
+from bbda.methods import budget, search
 from bbda.methods.graph import Graph, kappa
 from tests.methods.clusters import clustered
 
@@ -28,10 +28,10 @@ def test_an_image_is_not_its_own_neighbour_among_equals():
 
 @pytest.mark.parametrize("count", [2, 30, 299, 300, 400])
 def test_representatives_are_distinct_and_exactly_as_many_as_asked(monkeypatch, count):
-    monkeypatch.setattr(search, "_MOST_CENTRES_AT_ONCE", 64)
+    monkeypatch.setattr(budget, "_MOST_ROWS_AT_ONCE", 160)
     features, truth = unit_clusters([50] * 6)
     features[:40] = features[0]
-    chosen = search.representatives(features, count)
+    chosen = budget.worth_asking(features, count)
     assert len(chosen.unique()) == len(chosen) == min(count, 300)
     assert count < 30 or len(truth[chosen].unique()) == 6
 
