@@ -14,11 +14,11 @@ from bbda.names import suggestion
 
 logger = logging.getLogger(__name__)
 
-RECOMPUTABLE_KINDS = ("features", "pixels", "files")
+RECOMPUTABLE_KINDS = ("features", "pixels", "files", "kernels")
 KINDS = ("answers", *RECOMPUTABLE_KINDS)
 """The cache's subfolders. Answers were paid for, so they are cleared only when named."""
 
-_ANSWER_FILES = ("*/answers.log", "*/source.json", "*.alias")
+_OWN_FILES = {"answers": ("*/answers.log", "*/source.json", "*.alias"), "kernels": ("cpython-*/*",)}
 # Part of every store's name, so that versions of bbda never read each other's stores.
 _FORMAT_VERSION = 1
 _KEYS_PER_QUERY = 256
@@ -49,7 +49,7 @@ def clear_cache(cache_dir: Path, kinds: Sequence[str] = RECOMPUTABLE_KINDS) -> i
 def _file_sizes(cache_dir: Path, kind: str) -> dict[Path, int]:
     # Only bbda's own files: `--cache-dir .` may well hold a `features` folder of the user's.
     sizes = {}
-    for pattern in _ANSWER_FILES if kind == "answers" else ("bbda-*",):
+    for pattern in _OWN_FILES.get(kind, ("bbda-*",)):
         for file in (cache_dir / kind).glob(pattern):
             with suppress(FileNotFoundError):  # a run in progress removes its journals
                 sizes[file] = file.stat().st_size

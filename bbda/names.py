@@ -32,10 +32,10 @@ def keep_apart(names: Iterable[str]) -> list[str]:
 
 def written_labels(classes: Sequence[str], detects_unknown: bool) -> list[str]:
     """The label written for each class. Beside rejections, a class `unknown` is renamed."""
-    return [
+    return keep_apart(
         f"{name} (class)" if detects_unknown and spelling_key(name) == UNKNOWN else name
         for name in classes
-    ]
+    )
 
 
 def suggestion(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str:

@@ -14,7 +14,7 @@ from bbda.images import ImageSet, scan
 from bbda.settings.querying import QuerySettings
 from bbda.sources import Answers, Source, SourceSpec, open_sources
 from bbda.sources.export import export_answers
-from bbda.storage import default_cache_dir, refuse_overwrite
+from bbda.storage import default_cache_dir, refuse_overwrite, user_path
 
 logger = logging.getLogger(__name__)
 
@@ -84,13 +84,13 @@ def query(
     specs: Any = source_api if isinstance(source_api, list | tuple) else [source_api]
     if not (probe >= 0 and 0 <= (price or 0) < math.inf):
         raise InputError("--probe and --price must be 0 or more.")
-    file = None if out is None else Path(out).expanduser()
+    file = None if out is None else user_path(out)
     if file:
         refuse_overwrite(file, force)
         if len(specs) > 1:
             raise InputError("--out holds one source's answers. Export one source at a time.")
     sources = open_sources(specs, settings)
-    images = scan(Path(target_dir).expanduser(), settings.cache_dir or default_cache_dir())
+    images = scan(user_path(target_dir), settings.cache_dir or default_cache_dir())
 
     reports = []
     for source in sources:

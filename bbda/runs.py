@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,10 +17,12 @@ from safetensors.numpy import load_file, save
 
 from bbda.errors import InputError
 from bbda.predictions import Predictions
-from bbda.storage import check_format_version, replacing
+from bbda.storage import check_format_version, replacing, user_path
 
 if TYPE_CHECKING:
     from bbda.models.model import Model
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 RUNS_FOLDER = Path("runs")
@@ -33,6 +36,7 @@ REPORT_FILE = "report.html"
 SOURCE_UNKNOWN_THRESHOLD = 0.5
 """SO++, eq. 1 of UB²DA: unknown where entropy > log(K) / 2. The score is entropy / log(K)."""
 
+_REQUIRED_KEYS = {"finished_at", "classes", "unknown_threshold", "target_dir", "sources", "counts"}
 _SCORES = ("best_class", "class_probability", "unknown_score")
 
 
@@ -40,13 +44,7 @@ _SCORES = ("best_class", "class_probability", "unknown_score")
 class Run:
     """A finished run. Per-image arrays have one row for each of `paths`.
 
-    `record` is run.json. Its keys:
-        format_version, finished, finished_at (ISO time), versions,
-        method ("iterlnl", "universal" or "supervised"), settings, classes, unknown_threshold,
-        backbone and preprocessing (null for precomputed embeddings), target_dir (absolute),
-        sources (one description each), counts (found, used, skipped, distinct, answered),
-        timings (seconds by stage), checks (label-free),
-        history: {"noise_rates": one a round, "curves": {loss name: values at even intervals}}
+    `record` is run.json, whose keys docs/formats.md lists.
     """
 
     folder: Path
@@ -111,7 +109,7 @@ def open_run(run: "Run | str | Path | None" = None) -> Run:
     """Open a finished run; with no argument, the latest one made from the current folder."""
     if isinstance(run, Run):
         return run
-    folder = _latest_run() if run is None else Path(run).expanduser()
+    folder = _latest_run() if run is None else user_path(run)
     record = read_record(folder)
     if record is None:
         raise InputError(f"{folder} is not a run folder: it has no {RECORD_FILE}.")
@@ -128,6 +126,8 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     try:
         record = json.loads(file.read_bytes())
         check_format_version(record["format_version"], FORMAT_VERSION, file)
+        if record["finished"] and not _REQUIRED_KEYS.issubset(record):
+            raise KeyError
     except (ValueError, TypeError, KeyError) as error:
         raise InputError(f"{file} is damaged, or bbda did not write it.") from error
     return record
@@ -170,11 +170,13 @@ def _latest_run() -> Path:
     folders = [file.parent for file in RUNS_FOLDER.glob(f"*/{RECORD_FILE}")]
     with suppress(OSError):
         folders.append(Path(os.fsdecode(_latest_pointer().read_bytes())))
-    finished = {
-        folder: record["finished_at"]
-        for folder in folders
-        if (record := read_record(folder)) and record["finished"] and record["sources"]
-    }
+    finished = {}
+    for folder in folders:
+        try:
+            if (record := read_record(folder)) and record["finished"] and record["sources"]:
+                finished[folder] = record["finished_at"]
+        except InputError as error:  # other tools write runs/*/run.json too
+            logger.warning(f"Passed over a run: {error}")
     if not finished:
         raise InputError("No run was made from this folder. Name a run folder, or run bbda adapt.")
     return max(finished, key=finished.__getitem__)

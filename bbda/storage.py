@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves either the old or the new one, and format versions."""
+"""Users' paths, writes that a crash cannot leave half done, and format versions."""
 
 import os
 import secrets
@@ -13,9 +13,19 @@ from bbda.errors import InputError
 PARTIAL_SUFFIX = ".partial"
 
 
+def user_path(path: str | Path) -> Path:
+    """A path that the user gave, with `~` expanded as a shell would."""
+    expanded = Path(os.path.expanduser(path))  # noqa: PTH111 (leaves a name such as `~old` alone)
+    try:
+        expanded.resolve()
+    except RuntimeError as error:
+        raise InputError(f"{path} is a loop of symbolic links. Name the real place.") from error
+    return expanded
+
+
 def default_cache_dir() -> Path:
     """Where answers, features and pixels are kept unless the caller names a folder."""
-    return Path(os.environ.get("BBDA_CACHE_DIR") or user_cache_path("bbda")).expanduser()
+    return user_path(os.environ.get("BBDA_CACHE_DIR") or user_cache_path("bbda"))
 
 
 @contextmanager
@@ -28,16 +38,23 @@ def replacing(path: Path) -> Iterator[Path]:
         with scratch.open("r+b") as written:
             os.fsync(written.fileno())
         scratch.replace(path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(scratch)):  # a full disk names no file
+            error.filename = str(path)
+        raise
     finally:
         scratch.unlink(missing_ok=True)
 
 
 def refuse_overwrite(path: Path, force: bool) -> None:
-    """Stop before any work if `path` would replace something that the user has."""
+    """Stop before any work if `path` cannot be written, or would replace what the user has."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file to write.")
     if path.exists() and not force:
         raise InputError(f"{path} already exists. Name another file, or pass --force.")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InputError(f"Cannot write {path}: {folder} is not a writable folder.")
 
 
 def check_format_version(found: int, supported: int, what: object) -> None:

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TextIO
 
 from bbda.errors import InputError
@@ -72,14 +73,19 @@ def read_table(file: Path, key_headers: Collection[str] = PATH_HEADERS) -> Table
 def _rows(
     file: Path, lines: Iterable[str], delimiter: str, lines_before: int
 ) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    # The last line gives an empty row, unless an open quote swallows it as it did the rest.
+    reader = csv.reader(chain(lines, ["\n"]), delimiter=delimiter, skipinitialspace=True)
+    line, next_line, row = 0, lines_before + 1, list[str]()
     try:
         for row in reader:
+            line, next_line = next_line, lines_before + reader.line_num + 1
             cells = list(map(str.strip, row))
             if any(cells):
-                yield lines_before + reader.line_num, cells
+                yield line, cells
     except csv.Error as error:
-        raise InputError(f"{file}, line {lines_before + reader.line_num}: {error}.") from error
+        raise InputError(f"{file}, line {next_line}: {error}. Check its quotes.") from error
+    if row:
+        raise InputError(f"{file}, line {line}: a double quote is never closed. Close it.")
 
 
 def path_key(path: str) -> str:
@@ -115,6 +121,8 @@ def write_table(
             file = stack.enter_context(
                 scratch.open("w", encoding="utf-8", errors="backslashreplace")
             )
-        writer = csv.writer(file, lineterminator="\n")
+        # Python quotes a carriage return in a cell only if the line ending has one too.
+        write = file.write
+        writer = csv.writer(SimpleNamespace(write=lambda line: write(f"{line[:-2]}\n")))
         writer.writerow(map(text_cell, header))
         writer.writerows(rows)

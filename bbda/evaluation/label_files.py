@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from bbda.errors import InputError
+from bbda.storage import user_path
 from bbda.tables import PATH_HEADERS, Table, path_key, plain_text, read_lines, read_table
 
 REVIEW_HEADER = "review"
@@ -27,7 +28,7 @@ class LabelFile:
 
 
 def read_label_file(file: str | Path) -> LabelFile:
-    file = Path(file).expanduser()
+    file = user_path(file)
     table = read_table(file)
     marks: set[str] = set()
     entries = _list_entries(file) if table is None else _table_entries(table, marks)

@@ -11,6 +11,7 @@ import numpy as np
 
 from bbda.errors import InputError
 from bbda.evaluation.label_files import LabelFile, read_label_file
+from bbda.images import ImageSet
 from bbda.names import UNKNOWN, ClassIndex, spelling_key, suggestion, written_labels
 from bbda.tables import path_key
 
@@ -43,9 +44,11 @@ class Truth:
         return self.class_indices != UNLABELLED
 
 
-def read_labels(file: str | Path) -> dict[str, str]:
-    """Each labelled path's class name."""
-    return {path: label for path, label in read_label_file(file).labels.items() if label}
+def read_labels(file: str | Path, images: ImageSet | None = None) -> dict[str, str]:
+    """Each labelled path's class name; with `images`, of those paths alone, which must be some."""
+    label_file = read_label_file(file)
+    named = label_file.labels if images is None else _join(label_file, images.paths, images.root)[0]
+    return {path: label for path, label in named.items() if label}
 
 
 def folder_labels(paths: Sequence[str], classes: Sequence[str] = ()) -> dict[str, str]:
@@ -83,8 +86,15 @@ def read_truth(
 ) -> Truth:
     """The labels of `paths`, which are relative to `root`: from `file`, or else their folders."""
     label_file = None if file is None else read_label_file(file)
-    named = folder_labels(paths, classes) if label_file is None else _join(label_file, paths, root)
-    if label_file is not None:
+    if label_file is None:
+        named = folder_labels(paths, classes)
+    else:
+        named, missing = _join(label_file, paths, root)
+        if missing:
+            logger.warning(
+                "Left out %d row(s) of %s that name no usable image (line %d: %r).",
+                *(len(missing), label_file.file, label_file.lines[missing[0]], missing[0]),
+            )
         named = _with_numbers_named(named, classes, label_file.is_list)
     names = set(named.values()) - {""}
     indices = _match(names, classes)
@@ -99,8 +109,10 @@ def read_truth(
     return Truth(found, np.array([path in named for path in paths], dtype=bool), marks)
 
 
-def _join(label_file: LabelFile, paths: Sequence[str], root: Path | None) -> dict[str, str]:
-    """The file's labels by the images' own spelling of their paths."""
+def _join(
+    label_file: LabelFile, paths: Sequence[str], root: Path | None
+) -> tuple[dict[str, str], list[str]]:
+    """The file's labels by the images' own spelling of their paths, and the paths of no image."""
     by_key = {path_key(path): path for path in paths}
     prefix = "" if root is None else f"{path_key(root.as_posix())}/"
     joined, missing = {}, []
@@ -109,18 +121,13 @@ def _join(label_file: LabelFile, paths: Sequence[str], root: Path | None) -> dic
             missing.append(key)
         else:
             joined[path] = label
-    if missing:
-        example = f"line {label_file.lines[missing[0]]}: {missing[0]!r}"
-        if not any(joined.values()):
-            raise InputError(
-                f"No label in {label_file.file} is for one of the images ({example}). Paths must "
-                f"be relative to {root or 'the image folder'}, such as {paths[0]!r}."
-            )
-        logger.warning(
-            "Left out %d row(s) of %s that name no image with a prediction (%s).",
-            *(len(missing), label_file.file, example),
+    if not any(joined.values()):
+        raise InputError(
+            f"No label in {label_file.file} is for one of the images (line "
+            f"{label_file.lines[missing[0]]}: {missing[0]!r}). Paths must be relative to "
+            f"{root or 'the image folder'}, such as {paths[0]!r}."
         )
-    return joined
+    return joined, missing
 
 
 def _with_numbers_named(

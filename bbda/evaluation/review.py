@@ -11,7 +11,7 @@ from bbda.evaluation.labels import NONE_OF_THESE
 from bbda.evaluation.pages import write_page
 from bbda.evaluation.thumbnails import thumbnails
 from bbda.runs import Run, open_run
-from bbda.storage import refuse_overwrite
+from bbda.storage import refuse_overwrite, user_path
 from bbda.tables import path_cell, text_cell
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def review(
     if not 1 <= count <= _MAX_COUNT:
         raise InputError(f"--count must be from 1 to {_MAX_COUNT:,}, not {count}.")
     run = open_run(run)
-    page = run.folder / _REVIEW_FILE if out is None else Path(out).expanduser()
+    page = run.folder / _REVIEW_FILE if out is None else user_path(out)
     refuse_overwrite(page, force or out is None)
     adapted, source = run.predictions.with_threshold(unknown_threshold), run.source_predictions
     if not source.answered.any():

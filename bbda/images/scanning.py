@@ -11,6 +11,7 @@ from bbda.errors import InputError
 from bbda.images import formats
 from bbda.images.hashing import file_stamp, hash_files
 from bbda.images.image_set import ImageSet, Skipped
+from bbda.storage import user_path
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ def scan(folder: str | Path, cache_dir: Path | None = None) -> ImageSet:
         folder: Searched at any depth, through symbolic links.
         cache_dir: Never searched; hashes are remembered in it.
     """
-    root = Path(folder).expanduser().resolve()
+    root = user_path(folder).resolve()
     if not root.is_dir():
         state = "is a file" if root.exists() else "does not exist"
         raise InputError(f"{folder} {state}. Name a folder of images.")

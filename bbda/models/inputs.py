@@ -2,14 +2,17 @@
 
 import hashlib
 import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import save
 from torch import Tensor
 
 from bbda.errors import InputError
 from bbda.images import ImageSet, scan
+from bbda.models.encoder import Encoder
 from bbda.storage import replacing
 from bbda.tables import path_key
 
@@ -32,9 +35,25 @@ def drop_failures(
     return readable, features[np.delete(np.arange(len(images)), list(failures))]
 
 
-def write_embeddings(file: Path, paths: list[str], features: np.ndarray) -> None:
+def write_embeddings(file: Path, paths: list[str], features: np.ndarray, encoder: Encoder) -> None:
     with replacing(file) as scratch, scratch.open("wb") as output:
-        np.savez(output, embeddings=features, paths=np.array(paths))
+        np.savez(output, embeddings=features, paths=np.array(paths), encoder=_fingerprint(encoder))
+
+
+def check_made_by(encoder: Encoder, file: Path) -> None:
+    """Refuse another network's embeddings, which may well have the right size."""
+    stored = np.load(file, mmap_mode="r", allow_pickle=False)
+    names_its_encoder = not isinstance(stored, np.ndarray) and "encoder" in stored
+    if names_its_encoder and str(stored["encoder"]) != _fingerprint(encoder):
+        raise InputError(
+            f"{file} was embedded with other weights or another image size than the model's own "
+            f"{encoder.backbone}. Give the model the folder of images."
+        )
+
+
+def _fingerprint(encoder: Encoder) -> str:
+    weights = {name: value.cpu().contiguous() for name, value in encoder.state_dict().items()}
+    return f"{encoder.preprocessing.size}:{hashlib.sha256(save(weights)).hexdigest()}"
 
 
 def _read_embeddings(file: Path) -> tuple[ImageSet, Tensor]:
@@ -42,8 +61,8 @@ def _read_embeddings(file: Path) -> tuple[ImageSet, Tensor]:
         stored = np.load(file, allow_pickle=False)
         arrays = {"embeddings": stored} if isinstance(stored, np.ndarray) else stored
         features = np.ascontiguousarray(arrays["embeddings"], dtype=np.float32)
-        names = arrays["paths"].astype(str).tolist() if "paths" in arrays else None
-    except (KeyError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        names = arrays["paths"].astype(str).ravel().tolist() if "paths" in arrays else None
+    except (KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
             f"{file} must hold a numeric array `embeddings` and, optionally, an array of strings "
             "`paths`. Save it with numpy.savez(file, embeddings=..., paths=...)."

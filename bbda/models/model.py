@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,10 +19,10 @@ from bbda.models.devices import resolve_device
 from bbda.models.embedding import Embedder, embed
 from bbda.models.encoder import Encoder, restore_encoder
 from bbda.models.heads import Head, HeadShape
-from bbda.models.inputs import drop_failures, open_inputs
+from bbda.models.inputs import check_made_by, drop_failures, open_inputs
 from bbda.predictions import Predictions
 from bbda.runs import MODEL_FILE, Run, open_run
-from bbda.storage import check_format_version, default_cache_dir, replacing
+from bbda.storage import check_format_version, default_cache_dir, replacing, user_path
 
 FORMAT_VERSION = 1
 _ROWS_A_CHUNK = 8192
@@ -88,12 +89,14 @@ class Model(nn.Module):
         cache_dir: str | Path | None = None,
     ) -> tuple[Predictions, ImageSet]:
         """`predict`, and the images that were used, with their digests and the skipped files."""
-        cache = Path(cache_dir or default_cache_dir()).expanduser()
-        found, features = open_inputs(Path(images).expanduser(), cache)
+        cache = user_path(cache_dir or default_cache_dir())
+        found, features = open_inputs(user_path(images), cache)
         if features is None:
             found, features = drop_failures(
                 found, *embed(self.image_encoder, found, self.device, cache)
             )
+        elif self.encoder is not None:
+            check_made_by(self.encoder, found.root)
         predictions = self.predict_features(features, found.paths, found.rows)
         return predictions.with_threshold(unknown_threshold), found
 
@@ -142,8 +145,8 @@ class Model(nn.Module):
 
 def load(run: Run | str | Path | None = None, device: str = "auto") -> Model:
     """Load a model from a run (default: the latest), its folder, or its model.safetensors."""
-    if isinstance(run, str | Path) and Path(run).expanduser().is_file():
-        file = Path(run).expanduser()
+    if isinstance(run, str | Path) and user_path(run).is_file():
+        file = user_path(run)
     else:
         file = open_run(run).folder / MODEL_FILE
     try:
@@ -151,8 +154,13 @@ def load(run: Run | str | Path | None = None, device: str = "auto") -> Model:
             description = json.loads((stored.metadata() or {})["bbda"])
             check_format_version(description["format_version"], FORMAT_VERSION, file)
             weights = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
-    except (OSError, SafetensorError, KeyError, ValueError) as error:
+        model = _rebuilt(description, weights)
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{file} is missing, damaged or not a bbda model.") from error
+    return model.to(resolve_device(device))
+
+
+def _rebuilt(description: dict[str, Any], weights: dict[str, Tensor]) -> Model:
     parts: dict[str, dict[str, Tensor]] = {"encoder": {}, "head": {}}
     for name, value in weights.items():
         part, _, rest = name.partition(".")
@@ -163,5 +171,4 @@ def load(run: Run | str | Path | None = None, device: str = "auto") -> Model:
         encoder = restore_encoder(description["backbone"], size, parts["encoder"])
     head = Head(HeadShape(**description["head"]))
     head.load_state_dict(parts["head"])
-    model = Model(encoder, head, description["classes"], description["unknown_threshold"])
-    return model.to(resolve_device(device))
+    return Model(encoder, head, description["classes"], description["unknown_threshold"])

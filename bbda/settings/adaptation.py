@@ -11,7 +11,7 @@ from bbda.settings.base import option
 from bbda.settings.querying import QuerySettings
 from bbda.settings.training import TrainingSettings
 
-_BUDGET = re.compile(r"(?P<count>[0-9]+)|(?P<percent>[0-9]*\.?[0-9]+) ?%")
+_BUDGET = re.compile(r"(?P<count>[0-9]{1,30})|(?P<percent>[0-9]*\.?[0-9]+) ?%")
 
 
 def _method_option(default: Any, help: str, **limits: float) -> Any:

@@ -1,6 +1,7 @@
 """Settings are frozen dataclasses of `option` fields; the command line is built from them."""
 
 import dataclasses
+import numbers
 import types
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +9,10 @@ from typing import Any, Literal, Self, Union, get_args, get_origin, get_type_hin
 
 from bbda.errors import InputError
 from bbda.names import suggestion
+from bbda.storage import user_path
+
+_NUMBERS = {int: numbers.Integral, float: numbers.Real}
+_LARGEST_NUMBER = 1e30  # far above any use, and within float32
 
 
 def option(
@@ -72,10 +77,12 @@ def _converted(name: str, value: Any, annotation: Any) -> Any:
             if isinstance(value, str | list | tuple):
                 return (value,) if isinstance(value, str) else tuple(value)
         elif kind is Path and isinstance(value, str | Path):
-            return Path(value).expanduser()
-        elif kind is float and type(value) is int:
-            return float(value)
-        elif isinstance(value, kind) and (kind is bool or not isinstance(value, bool)):
+            return user_path(value)
+        elif isinstance(value, bool) != (kind is bool):
+            continue
+        elif kind in _NUMBERS and isinstance(value, _NUMBERS[kind]):  # NumPy's too
+            return kind(value)
+        elif isinstance(value, kind):
             return value
     expected = " or ".join(choices) or getattr(annotation, "__name__", annotation)
     raise InputError(f"{flag(name)} must be {expected}, not {value!r}.")
@@ -88,3 +95,5 @@ def _check_limits(name: str, value: float, limits: Mapping[str, Any]) -> None:
         if limits.get(rule) is not None and not holds(limits[rule]):
             bound = f"{rule.replace('_', ' ')} {limits[rule]}"
             raise InputError(f"{flag(name)} must be {bound}, not {value}.")
+    if not abs(value) <= _LARGEST_NUMBER:
+        raise InputError(f"{flag(name)} must be at most {_LARGEST_NUMBER}, not {value}.")

@@ -19,7 +19,7 @@ from bbda.evaluation.geometry import sample_rows
 from bbda.images import UnreadableImage
 from bbda.models.model import Model, load
 from bbda.runs import Run, open_run
-from bbda.storage import refuse_overwrite, replacing
+from bbda.storage import refuse_overwrite, replacing, user_path
 
 FORMAT_VERSION = 1
 TOLERANCE = 1e-3
@@ -48,7 +48,7 @@ def export(
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError('ONNX export needs an extra. In bbda\'s folder: pip install ".[onnx]"')
     run = open_run(run)
-    file = run.folder / _ONNX_FILE if out is None else Path(out).expanduser()
+    file = run.folder / _ONNX_FILE if out is None else user_path(out)
     refuse_overwrite(file, force or out is None)
     model = load(run.folder, "cpu")
     network: nn.Module = model.head if model.encoder is None else model

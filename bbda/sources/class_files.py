@@ -9,6 +9,7 @@ from pathlib import Path
 from bbda.errors import InputError
 from bbda.names import keep_apart
 from bbda.sources.scores import MAX_CLASSES, TOO_MANY_CLASSES
+from bbda.storage import user_path
 from bbda.tables import plain_text, read_lines, read_table
 
 _NAME_HEADERS = ("name", "class name", "class_name", "class", "classes", "label", "labels")
@@ -21,9 +22,9 @@ def read_class_list(given: Sequence[str]) -> list[str]:
     """Several names, `a,b,c`, or one file: text with a name a line, a table, or JSON."""
     names = [str(name).strip() for name in given]
     if len(names) == 1:
-        is_file = len(names[0]) < 255 and Path(names[0]).expanduser().is_file()
+        is_file = len(names[0]) < 255 and user_path(names[0]).is_file()
         if is_file or "," not in names[0]:
-            names = _read_class_file(Path(names[0]).expanduser())
+            names = _read_class_file(user_path(names[0]))
         else:
             names = _cells(names[0], ",")
     if given and len(names) < 2:

@@ -10,6 +10,7 @@ from bbda.settings.querying import QuerySettings
 from bbda.sources.description import describe, own_settings, read_toml
 from bbda.sources.saved import SavedAnswers
 from bbda.sources.source import Source
+from bbda.storage import user_path
 
 SourceSpec = str | Path | Callable[..., Any]
 """A URL, `python:module:function`, a callable, a TOML description or a file of saved answers."""
@@ -29,14 +30,14 @@ def _open(spec: SourceSpec, settings: QuerySettings, key_hosts: dict[str, str]) 
     written: dict[str, Any] = {}
     origin = "The options"
     if _is_toml(spec):
-        origin, written = str(spec), read_toml(Path(str(spec)).expanduser())
+        origin, written = str(spec), read_toml(user_path(str(spec)))
         spec = written.pop("url", None) or written.pop("source", None)
         if not isinstance(spec, str):
             raise InputError(f'{origin} names no black box. Add url = "https://...".')
     if isinstance(spec, str) and _URL.match(spec.strip()):
         if not written and _is_toml(settings.protocol):
             origin = str(settings.protocol)
-            written = {"request": {}} | read_toml(Path(origin).expanduser())
+            written = {"request": {}} | read_toml(user_path(origin))
             written.pop("url", None)
         return _open_endpoint(spec.strip(), written, settings, origin, key_hosts)
 
@@ -50,14 +51,14 @@ def _open(spec: SourceSpec, settings: QuerySettings, key_hosts: dict[str, str]) 
         return LiveSource(Function(import_callable(str(spec)), settings, str(spec)), settings)
     if not isinstance(spec, str | Path):
         raise InputError(f"A source cannot be a {type(spec).__name__}.")
-    if not Path(spec).expanduser().is_file():
+    if not user_path(spec).is_file():
         # A mistyped URL may hold a key.
         shown = re.sub(r"\?.*|[^/]*:[^/]*@", "", str(spec))
         raise InputError(
             f"There is no file {shown}. A source is an http(s):// URL, python:module:function, "
             "a TOML description or a file of saved answers."
         )
-    return SavedAnswers(Path(spec).expanduser(), settings)
+    return SavedAnswers(user_path(spec), settings)
 
 
 def _open_endpoint(

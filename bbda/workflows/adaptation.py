@@ -8,23 +8,24 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from bbda import runs
 from bbda.errors import InputError
-from bbda.evaluation.labels import class_indices, read_labels
+from bbda.evaluation.labels import read_labels
 from bbda.images import ImageSet
 from bbda.methods import fusion, iterlnl, universal
+from bbda.methods.budget import worth_asking
 from bbda.methods.evidence import Evidence
 from bbda.methods.recipes import schedule_for
 from bbda.settings.adaptation import METHODS, AdaptSettings, IterLNLSettings, UniversalSettings
 from bbda.sources import Answers, Source, SourceSpec, open_sources
-from bbda.workflows.asking import asking, from_leader, rows_of, worth_asking
+from bbda.workflows.asking import asking, from_leader, rows_of
 from bbda.workflows.job import Job, starting
 
 logger = logging.getLogger(__name__)
 
 _LEAST_IMAGES = 2
+_FEW_IMAGES = 8
 _DEFAULT_SAMPLE_SIZE = 100_000
 
 
@@ -60,13 +61,12 @@ def adapt_with(
     out: str | Path | None = None,
 ) -> runs.Run:
     """`adapt`, given its options as settings. The run does not become the latest."""
-    specs = source_api if isinstance(source_api, list | tuple) else [source_api]
+    specs: Any = source_api if isinstance(source_api, list | tuple) else [source_api]
     sources = open_sources(specs, settings)
     validation_file = settings.validation_labels if isinstance(settings, IterLNLSettings) else None
-    if validation_file:
-        read_labels(validation_file)  # a bad file must cost no call
 
     with starting(settings.method, settings, target_dir, out) as job:
+        _check_free_of_charge(job, sources, validation_file)
         answers = _ask_and_prepare(job, sources if job.world.is_leader else [], settings)
         classes = fusion.all_classes(answers)
         if len(classes) < 2:
@@ -77,7 +77,10 @@ def adapt_with(
         rows = _training_rows(answers, settings)
         target = job.target(rows, len(classes))
         evidence = Evidence.gather(answers, classes, rows, job.world.device)
-        validation = _validation(validation_file, job.images, classes, rows, job.world.device)
+        validation = None
+        if validation_file:  # "with Val": the only labels that adaptation ever reads
+            validation = torch.from_numpy(job.labels(validation_file, classes)[rows])
+            validation = validation.to(job.world.device)
         trainer = job.trainer(evidence.given, validation)
         if isinstance(settings, IterLNLSettings):
             student = iterlnl.train(target, evidence, settings, trainer, validation)
@@ -91,6 +94,11 @@ def adapt_with(
 
         schedule = schedule_for(settings.method, settings.recipe, target.regime, settings)
         source = fusion.source_predictions(answers, job.images, classes, threshold is not None)
+        if np.ptp(source.best_class[source.answered]) == 0:
+            logger.warning(
+                "The source gives every image the same top class, so the model has little to learn "
+                "from. Check the source with `bbda query`."
+            )
         record = {
             "sources": [source_answers.description for source_answers in answers],
             "schedule": asdict(schedule) | {"images": len(rows)},
@@ -100,18 +108,36 @@ def adapt_with(
         return job.finish(student, classes, threshold, source, record)
 
 
+def _check_free_of_charge(job: Job, sources: list[Source], validation_file: Path | None) -> None:
+    """Refuse files that do not fit the images before any call is paid for."""
+    if validation_file:
+        read_labels(validation_file, job.images)
+    saved = [source for source in sources if source.protocol == "saved"]
+    if len(saved) == len(sources):
+        return
+    if not job.has_images:
+        raise InputError(
+            f"{job.images.root} holds embeddings, which cannot be sent to a black box. Save its "
+            "answers with `bbda query --all --out answers.csv`, and name that as --source-api."
+        )
+    for source in saved:
+        source.known(job.images)
+
+
 def _ask_and_prepare(job: Job, sources: list[Source], settings: AdaptSettings) -> list[Answers]:
     """Every source's answers about `job.images`, once those are the readable ones."""
     _require_images(job.images, settings)
-    if settings.query_budget is None:
+    if settings.query_budget is None and len(job.images) > _FEW_IMAGES:
         with asking(sources, job.images) as wait_for_answers:
             readable = job.prepare()
             answers = [rows_of(source, readable) for source in wait_for_answers()]
         _require_images(job.images, settings)
-    else:  # the features decide what is asked, so nothing can overlap
+    else:  # the features decide what is asked, or whether enough images are readable to ask at all
         job.prepare()
         _require_images(job.images, settings)
-        chosen = worth_asking(job.features, settings.images_to_send(len(job.images)))
+        chosen = None
+        if settings.query_budget is not None:
+            chosen = worth_asking(job.features, settings.images_to_send(len(job.images))).numpy()
         with asking(sources, job.images, chosen) as wait_for_answers:
             answers = wait_for_answers()
     job.lap("asking and embedding")
@@ -143,14 +169,3 @@ def _training_rows(answers: list[Answers], settings: AdaptSettings) -> np.ndarra
     logger.info(f"Training on {size:,} of the {len(answered):,} images (--sample-size).")
     priority = answered + np.random.default_rng(settings.seed).random(len(answered))
     return np.sort(np.argpartition(-priority, size)[:size])
-
-
-def _validation(
-    file: Path | None, images: ImageSet, classes: list[str], rows: np.ndarray, device: torch.device
-) -> Tensor | None:
-    """The "with Val" labels of the training rows: the only labels that adaptation ever reads."""
-    if file is None:
-        return None
-    labels = np.full(len(images), iterlnl.NO_LABEL)
-    np.maximum.at(labels, images.rows, class_indices(file, images.paths, classes, images.root))
-    return torch.from_numpy(labels[rows]).to(device)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,7 +15,8 @@ import torch
 from torch import Tensor
 
 import bbda
-from bbda.errors import BbdaError, InputError
+from bbda.errors import InputError
+from bbda.evaluation.labels import UNLABELLED, class_indices
 from bbda.methods.target import Target
 from bbda.models.embedding import embed
 from bbda.models.encoder import Encoder, create_encoder
@@ -26,13 +28,17 @@ from bbda.predictions import Predictions
 from bbda.runs import Run
 from bbda.settings.querying import QuerySettings
 from bbda.settings.training import TrainingSettings
-from bbda.storage import default_cache_dir
+from bbda.storage import default_cache_dir, user_path
 from bbda.training.checkpoints import Checkpoint
 from bbda.training.loop import Trainer
 from bbda.training.students import Pixels, Student
 from bbda.training.world import World, joining, json_tensor, json_value
+from bbda.workflows.memory import explaining_lack_of_memory
 from bbda.workflows.run_folder import RunFolder, claiming
 
+logger = logging.getLogger(__name__)
+
+_LESS_MEMORY = "a smaller --batch-size, --sample-size, --image-size or --backbone"
 _NO_BEARING_ON_TRAINING = {"force", "checkpoint_seconds", *asdict(QuerySettings())}
 
 
@@ -41,6 +47,7 @@ class Job:
 
     Attributes:
         images: All that were found and, after `prepare`, the readable ones.
+        has_images: False if a file of embeddings stands in for them.
         features: (len(images), D), after `prepare`.
     """
 
@@ -55,7 +62,7 @@ class Job:
         self._lap_start = time.perf_counter()
         self._cache_dir = settings.cache_dir or default_cache_dir()
         self.images, embeddings = open_inputs(images_dir, self._cache_dir)
-        self._has_images = embeddings is None
+        self.has_images = embeddings is None
         if embeddings is not None:
             self.features = embeddings
             if settings.tune == "full":
@@ -69,7 +76,7 @@ class Job:
         self._timings[stage] = round(self._lap_start - started, 2)
 
     def open_encoder(self) -> None:
-        if not self._has_images:
+        if not self.has_images:
             return
         settings = self.settings
         torch.manual_seed(settings.seed)
@@ -101,6 +108,21 @@ class Job:
             cached, readable = self._pixels
             pixels = Pixels(cached, readable[rows], device)
         return Target(features.to(device), class_count, self.world, self._encoder, pixels)
+
+    def labels(self, file: str | Path | None, classes: list[str]) -> np.ndarray:
+        """(len(images),) each image's class by `file` or its folder, or UNLABELLED."""
+        images = self.images
+        by_path = class_indices(file, images.paths, classes, images.root)
+        labels = np.full(len(images), UNLABELLED)
+        np.maximum.at(labels, images.rows, by_path)
+        is_disputed = (by_path != UNLABELLED) & (by_path != labels[images.rows])
+        if is_disputed.any():
+            logger.warning(
+                f"Copies of one image have different labels, such as "
+                f"{images.paths[is_disputed.argmax()]}. Those labels are not used."
+            )
+            labels[images.rows[is_disputed]] = UNLABELLED
+        return labels
 
     def trainer(self, *supervision: Tensor | None) -> Trainer:
         """A trainer that resumes if the settings, images and `supervision` are what they were."""
@@ -170,9 +192,9 @@ def starting(
     method: str, settings: TrainingSettings, images_dir: str | Path, out: str | Path | None
 ) -> Iterator[Job]:
     """Check everything that can be checked free of charge, and hold the run folder."""
-    images_dir = Path(images_dir).expanduser()
+    images_dir = user_path(images_dir)
     with ExitStack() as stack:
-        stack.enter_context(_explaining_lack_of_memory())
+        stack.enter_context(explaining_lack_of_memory(_LESS_MEMORY))
         world = stack.enter_context(joining(settings.device))
         # The caller's random state and gradient mode are theirs.
         stack.enter_context(
@@ -181,25 +203,9 @@ def starting(
         stack.enter_context(torch.enable_grad())
         job = Job(method, settings, images_dir, world)
         if world.is_leader:
-            folder = None if out is None else Path(out).expanduser()
+            folder = None if out is None else user_path(out)
             name = f"{method}-{images_dir.resolve().stem}"
             job.folder = stack.enter_context(claiming(folder, name, images_dir, settings.force))
         job.open_encoder()
         job.lap("starting")
         yield job
-
-
-@contextmanager
-def _explaining_lack_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        # torch's CPU allocator raises a plain RuntimeError.
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(
-            error
-        ):
-            raise BbdaError(
-                "Out of memory. Repeat the command with a smaller --batch-size, --sample-size, "
-                "--image-size or --backbone. Answers and features so far are cached."
-            ) from error
-        raise

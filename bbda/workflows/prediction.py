@@ -15,13 +15,15 @@ from bbda.predictions import Predictions
 from bbda.runs import Run
 from bbda.settings.training import EncoderSettings
 from bbda.shipping.links import check_destination, write_class_folders
-from bbda.storage import default_cache_dir, refuse_overwrite
+from bbda.storage import default_cache_dir, refuse_overwrite, user_path
+from bbda.workflows.memory import explaining_lack_of_memory
 
 logger = logging.getLogger(__name__)
 
 _SKIPPED_SHOWN = 5
 
 
+@explaining_lack_of_memory("fewer images or another --device")
 def predict(
     run: Run | str | Path,
     images: str | Path,
@@ -39,38 +41,39 @@ def predict(
         out: A CSV file to write, in the form of predictions.csv.
         links: A folder to fill with one subfolder of links for each label.
     """
-    images = Path(images).expanduser()
+    images = user_path(images)
     if out is not None:
-        refuse_overwrite(Path(out).expanduser(), force)
+        refuse_overwrite(user_path(out), force)
     if links is not None:
-        check_destination(images, Path(links).expanduser())
+        check_destination(images, user_path(links))
     model = load(run, device)
     predictions, found = model.predict_images(images, unknown_threshold, cache_dir)
     _report_skipped(found)
     if out is not None:
-        predictions.write_csv(Path(out).expanduser())
+        predictions.write_csv(user_path(out))
     if links is not None:
-        write_class_folders(predictions, images, Path(links).expanduser())
+        write_class_folders(predictions, images, user_path(links))
     return predictions
 
 
+@explaining_lack_of_memory("a smaller --image-size or --backbone")
 def embed(images: str | Path, out: str | Path, **options: Any) -> ImageSet:
     """Write a folder's features as a .npz file, which `adapt` and `predict` take in its place.
 
     `options` are the fields of `EncoderSettings`.
     """
-    settings, out = EncoderSettings.from_options(options), Path(out).expanduser()
+    settings, out = EncoderSettings.from_options(options), user_path(out)
     if out.suffix != ".npz":
         raise InputError(f"The name of the embeddings file must end in .npz: {out}.")
     refuse_overwrite(out, settings.force)
     device, cache_dir = resolve_device(settings.device), settings.cache_dir or default_cache_dir()
-    found = scan(Path(images).expanduser(), cache_dir)
+    found = scan(user_path(images), cache_dir)
     encoder = create_encoder(settings.backbone, settings.weights, settings.image_size)
     if not encoder.is_pretrained:
         raise InputError(f"{settings.backbone} has no pretrained weights to embed with.")
     found, features = drop_failures(found, *embedding.embed(encoder, found, device, cache_dir))
     _report_skipped(found)
-    write_embeddings(out, found.paths, features.numpy()[found.rows])
+    write_embeddings(out, found.paths, features.numpy()[found.rows], encoder)
     return found
 
 

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
 from itertools import count
@@ -10,12 +10,13 @@ from pathlib import Path
 from platform import python_version
 from typing import Any
 
+import numpy as np
 from filelock import FileLock, Timeout
 from torch import Tensor
 
 import bbda
 from bbda import runs
-from bbda.errors import InputError
+from bbda.errors import BbdaError, InputError
 from bbda.evaluation.checks import label_free_checks
 from bbda.evaluation.report import write_report
 from bbda.images import ImageSet
@@ -53,6 +54,8 @@ class RunFolder:
     ) -> None:
         """Label `images` from their `features`, store the results, and complete `record`."""
         predictions = model.predict_features(features, images.paths, images.rows)
+        if not np.isfinite(predictions.confidence).all():  # no loss follows the very last step
+            raise BbdaError("Training diverged. Repeat the command with a lower --learning-rate.")
         stored_features = principal_features(features, _STORED_FEATURE_SIZE).numpy()[images.rows]
         model.save(self.work / runs.MODEL_FILE)
         predictions.write_csv(self.work / runs.PREDICTIONS_FILE, source)
@@ -82,11 +85,12 @@ class RunFolder:
     def finish(self, record: dict[str, Any]) -> runs.Run:
         """Add the report, and move the results into place."""
         write_report(runs.Run(self.work, record))
-        # run.json says whether the files belong together, so it changes first and last.
+        runs.write_record(self.work, record)
+        # run.json says whether the files belong together, so it changes first and last. Once it
+        # has changed, only renames are left, which a full disk does not stop.
         runs.write_record(self.folder, {"finished": False})
-        for name in _RESULT_FILES:
+        for name in (*_RESULT_FILES, runs.RECORD_FILE):
             (self.work / name).replace(self.folder / name)
-        runs.write_record(self.folder, record)
         self.checkpoint_file.unlink(missing_ok=True)
         return runs.open_run(self.folder)
 
@@ -94,22 +98,33 @@ class RunFolder:
 @contextmanager
 def claiming(out: Path | None, name: str, images_dir: Path, force: bool) -> Iterator[RunFolder]:
     """Hold `out` or, without one, the first of runs/NAME, runs/NAME-2, ... that is not in use."""
-    numbered = (runs.RUNS_FOLDER / (name if n == 1 else f"{name}-{n}") for n in count(1))
-    for folder in numbered if out is None else [out]:
-        refusal = _refusal(folder, images_dir, force and out is not None)
-        if refusal is None:
-            is_new = not folder.exists()
-            claimed = RunFolder(folder)
-            claimed.work.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(claimed.work / "lock", blocking=False)
-            try:
-                lock.acquire()
-                break
-            except Timeout:
-                refusal = f"Another bbda is writing {folder}. Wait for it, or name another --out."
+    with ExitStack() as stack:
         if out is not None:
-            raise InputError(refusal)
+            claimed = stack.enter_context(_holding(out, images_dir, force))
+        else:
+            for number in count(1):
+                folder = runs.RUNS_FOLDER / (name if number == 1 else f"{name}-{number}")
+                with suppress(InputError):
+                    claimed = stack.enter_context(_holding(folder, images_dir, force=False))
+                    break
+        yield claimed
+
+
+@contextmanager
+def _holding(folder: Path, images_dir: Path, force: bool) -> Iterator[RunFolder]:
+    _check_free(folder, images_dir, force)
+    is_new = not folder.exists()
+    claimed = RunFolder(folder)
+    claimed.work.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(claimed.work / "lock", blocking=False)
     try:
+        lock.acquire()
+    except Timeout as error:
+        raise InputError(
+            f"Another bbda is writing {folder}. Wait for it, or name another --out."
+        ) from error
+    try:
+        _check_free(folder, images_dir, force)  # a run may have finished just before the lock
         if runs.read_record(folder) is None:  # also keeps scans out of a run inside the target
             runs.write_record(folder, {"finished": False})
         yield claimed
@@ -124,18 +139,19 @@ def claiming(out: Path | None, name: str, images_dir: Path, force: bool) -> Iter
                         folder.rmdir()
 
 
-def _refusal(folder: Path, images_dir: Path, force: bool) -> str | None:
+def _check_free(folder: Path, images_dir: Path, force: bool) -> None:
     if not folder.exists():
-        return None
+        return
     if not folder.is_dir():
-        return f"{folder} is a file. --out names a folder."
+        raise InputError(f"{folder} is a file. --out names a folder.")
     if (record := runs.read_record(folder)) is not None:
         if record["finished"] and not force:
-            return f"{folder} holds a finished run. Name another --out, or pass --force."
-        return None
+            raise InputError(f"{folder} holds a finished run. Name another --out, or pass --force.")
+        return
     names = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
     if names and folder.resolve().is_relative_to(images_dir.resolve()):
-        return f"{folder} is part of the image folder. Name a new folder as --out."
+        raise InputError(f"{folder} is part of the image folder. Name a new folder as --out.")
     if (taken := names.intersection(_RESULT_FILES)) and not force:
-        return f"{folder / min(taken)} would be replaced. Name another --out, or pass --force."
-    return None
+        raise InputError(
+            f"{folder / min(taken)} would be replaced. Name another --out, or pass --force."
+        )

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 
 from bbda.errors import InputError
-from bbda.evaluation.labels import UNLABELLED, class_indices, folder_labels, read_labels
+from bbda.evaluation.labels import NONE_OF_THESE, UNLABELLED, folder_labels, read_labels, some_of
+from bbda.images import ImageSet
 from bbda.methods import supervised
 from bbda.methods.recipes import schedule_for
+from bbda.names import spelling_key
 from bbda.predictions import UNANSWERED, Predictions
 from bbda.runs import Run
 from bbda.settings.training import TrainingSettings
@@ -32,19 +34,16 @@ def train_source(
     """
     settings = TrainingSettings.from_options(options)
     with starting("supervised", settings, data, out) as job:
-        named = folder_labels(job.images.paths) if labels is None else read_labels(labels)
-        classes = sorted(set(named.values()))
-        if len(classes) < 2:
-            raise InputError(
-                f"{labels or data} names fewer than two classes. Put each class's images in a "
-                "subfolder, or pass --labels FILE."
-            )
+        classes = _classes(job.images, labels)
         job.prepare()
         job.lap("embedding")
-        images = job.images
-        truth = np.full(len(images), UNLABELLED)
-        np.maximum.at(truth, images.rows, class_indices(labels, images.paths, classes, images.root))
+        images, truth = job.images, job.labels(labels, classes)
         rows = np.flatnonzero((truth != UNLABELLED) & (truth < len(classes)))
+        if empty := [classes[index] for index in np.setdiff1d(range(len(classes)), truth)]:
+            raise InputError(
+                f"No image of {some_of(empty)} can be used: they are unreadable, or copies of "
+                "another class's. Add some, or remove the class."
+            )
         if len(rows) < len(images):
             logger.warning(f"{len(images) - len(rows):,} images have no label and are not used.")
 
@@ -58,3 +57,16 @@ def train_source(
         )
         record = {"sources": [], "schedule": asdict(schedule), "history": trainer.history}
         return job.finish(student, classes, None, no_source, record)
+
+
+def _classes(images: ImageSet, labels: str | Path | None) -> list[str]:
+    named = folder_labels(images.paths) if labels is None else read_labels(labels, images)
+    classes = sorted(set(named.values()) - {NONE_OF_THESE})
+    if labels is not None:  # in a table, `Mug` beside `mug` is a slip of the hand
+        classes = sorted({spelling_key(name): name for name in classes}.values())
+    if len(classes) < 2:
+        raise InputError(
+            f"{labels or images.root} names fewer than two classes. Put each class's images in a "
+            "subfolder, or pass --labels FILE."
+        )
+    return classes

@@ -66,9 +66,9 @@ def run(arguments: Sequence[str] | None = None) -> int:
         with display.reporting():
             typer.main.get_command(app).main(arguments, prog_name="bbda")
     except SystemExit as finished:
-        return int(finished.code or 0)
+        return _interrupted() if finished.code == EXIT_INTERRUPTED else int(finished.code or 0)
     except KeyboardInterrupt:
-        return EXIT_INTERRUPTED
+        return _interrupted()
     except bbda.BbdaError as error:
         return _fail(str(error), error.exit_code)
     except OSError as error:
@@ -77,10 +77,17 @@ def run(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _interrupted() -> int:
+    display.stderr.print("Interrupted. The same command goes on from the work that is saved.")
+    return EXIT_INTERRUPTED
+
+
 def _fail(message: str, exit_code: int = bbda.BbdaError.exit_code) -> int:
     display.stderr.print(f"Error: {message}", style="red")
     return exit_code
 
 
 def main() -> None:
+    # Redirected output is otherwise in the system's code page, which lacks most scripts.
+    sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(run())

@@ -1,5 +1,6 @@
 """Option values from `bbda.toml` in the current folder and from `BBDA_*` variables."""
 
+import os
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +22,9 @@ def add_environment_variables(root: Any) -> None:
         for key, option in _options(command).items():
             if _is_shared(key, names):
                 option.envvar, option.show_envvar = f"BBDA_{key.upper()}", False
+                if option.multiple:  # Typer would split at spaces, which paths and names hold
+                    lines = os.environ.get(option.envvar, "").splitlines()
+                    option.value_from_envvar = lambda _, lines=lines: lines or None
 
 
 def read_defaults(root: Any) -> dict[str, Any]:
@@ -49,7 +53,7 @@ def _defaults(
         if key not in known or isinstance(value, dict):
             hint = suggestion(key, [*known, *children])
             raise InputError(f"{CONFIG_FILE}: there is no option or command {written!r}.{hint}")
-        if isinstance(value, str) and not value.isprintable():
+        if not all(str(item).isprintable() for item in _items(value)):
             raise InputError(
                 f"{CONFIG_FILE}: a backslash in {written} = {value!r} was read as an escape. "
                 "Put Windows paths in single quotes."
@@ -62,17 +66,22 @@ def _defaults(
             for name, child in children.items()
         }
     return {
-        option.name: _as_typed(values[key], option.multiple)
+        option.name: _as_typed(key, values[key], option.multiple)
         for key, option in _options(command).items()
         if key in values
     }
 
 
-def _as_typed(value: Any, repeatable: bool) -> Any:
+def _as_typed(key: str, value: Any, repeatable: bool) -> list[str] | str:
     """A TOML value as text, so that it is checked just as it would be on the command line."""
-    if repeatable:
-        return [str(item) for item in (value if isinstance(value, list) else [value])]
-    return str(value[0] if isinstance(value, list) and len(value) == 1 else value)
+    texts = [str(item) for item in _items(value)]
+    if not repeatable and len(texts) != 1:
+        raise InputError(f"{CONFIG_FILE}: {key} takes one value, not {value!r}.")
+    return texts if repeatable else texts[0]
+
+
+def _items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _is_shared(key: str, command_names: tuple[str, ...]) -> bool:

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
 from typing import Any
 
 from rich.console import Console
@@ -30,6 +30,11 @@ def is_first_rank() -> bool:
 
 def warn(message: str) -> None:
     stderr.print(f"Warning: {message}", style="yellow")
+
+
+def guarding_stdout() -> AbstractContextManager[object]:
+    """Send what a Python source prints to standard error, so that it cannot spoil the result."""
+    return redirect_stdout(sys.stderr)
 
 
 def print_json(result: dict[str, Any]) -> None:

@@ -66,14 +66,16 @@ def test_the_command_clears_answers_only_when_named(tmp_path, capsys):
         return json.loads(capsys.readouterr().out)
 
     write(tmp_path, {"answers/key/answers.log": bytes(7), "features/mine.csv": b"the user's own"})
+    write(tmp_path, {"kernels/cpython-311-2.11.0/bbda_kernels.so": bytes(5)})
     Store(tmp_path, "features").write(VALUES)
+    assert cache()["bytes"]["kernels"] == 5
     size = cache()["bytes"]["features"]
     assert size > 100 * len(VALUES)
 
     for mistake in (["features"], ["--clear", "features", "answer"]):
         assert run(["cache", "--cache-dir", str(tmp_path), *mistake]) == 2
     cleared = cache("--clear")
-    assert cleared["freed_bytes"] == size
-    assert cleared["bytes"] == {"answers": 7, "features": 0, "pixels": 0, "files": 0}
+    assert cleared["freed_bytes"] == size + 5
+    assert cleared["bytes"] == {"answers": 7, "features": 0, "pixels": 0, "files": 0, "kernels": 0}
     assert cache("--clear", "answers")["bytes"]["answers"] == 0
     assert (tmp_path / "features/mine.csv").exists()

@@ -26,12 +26,10 @@ def _adapt(
     out: RunOut = None,
     as_json: Json = False,
 ) -> None:
-    run = bbda.adapt(settings.method, source_api, target_dir, out, **asdict(settings))
-    show_run(
-        run,
-        as_json,
-        f"Is it better? With class subfolders: bbda eval {run.folder}. Without: bbda review {run.folder}",
-    )
+    with display.guarding_stdout():
+        run = bbda.adapt(settings.method, source_api, target_dir, out, **asdict(settings))
+    ways = f"With class subfolders: bbda eval {run.folder}. Without: bbda review {run.folder}"
+    show_run(run, as_json, f"Is it better? {ways}")
 
 
 def show_run(run: "Run", as_json: bool, next_step: str) -> None:

@@ -11,7 +11,7 @@ from bbda_cli import display, options
 def cache(
     kinds: Annotated[
         list[str] | None,
-        typer.Argument(help="What --clear deletes: features, pixels, files or answers."),
+        typer.Argument(help="What --clear deletes: features, pixels, files, kernels or answers."),
     ] = None,
     clear: Annotated[
         bool,
@@ -25,11 +25,11 @@ def cache(
     """Show the size of the cache, or clear it."""
     from bbda.caches import RECOMPUTABLE_KINDS, cache_sizes, clear_cache
     from bbda.errors import InputError
-    from bbda.storage import default_cache_dir
+    from bbda.storage import default_cache_dir, user_path
 
     if kinds and not clear:
         raise InputError("To delete from the cache, pass --clear: bbda cache --clear [KINDS].")
-    folder = (cache_dir or default_cache_dir()).expanduser()
+    folder = user_path(cache_dir or default_cache_dir())
     freed = clear_cache(folder, kinds or RECOMPUTABLE_KINDS) if clear else 0
     sizes = cache_sizes(folder)
     if json:

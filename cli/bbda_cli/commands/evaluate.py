@@ -48,16 +48,17 @@ def evaluate(
     # calls unasked, or join its saved answers with other images that have the same names.
     origin = context.get_parameter_source("source_api")
     is_asked_for = origin is not None and origin.name == "COMMANDLINE"
-    evaluation = bbda.evaluate(
-        run,
-        data,
-        labels,
-        unknown_threshold=unknown_threshold,
-        assume_random=assume_random,
-        device=device,
-        source_api=source_api if is_asked_for else None,
-        **settings.chosen_query_options(),
-    )
+    with display.guarding_stdout():
+        evaluation = bbda.evaluate(
+            run,
+            data,
+            labels,
+            unknown_threshold=unknown_threshold,
+            assume_random=assume_random,
+            device=device,
+            source_api=source_api if is_asked_for else None,
+            **settings.chosen_query_options(),
+        )
     show_evaluation(evaluation, as_json, per_class)
 
 

@@ -37,16 +37,17 @@ def query(
     as_json: Json = False,
 ) -> None:
     """Try a black box on a few images, and estimate the calls, time and cost of the rest."""
-    report = bbda.query(
-        source_api,
-        target_dir,
-        probe=probe,
-        fill=fill,
-        out=out,
-        price=price,
-        force=force,
-        **settings.chosen_query_options(),
-    )
+    with display.guarding_stdout():
+        report = bbda.query(
+            source_api,
+            target_dir,
+            probe=probe,
+            fill=fill,
+            out=out,
+            price=price,
+            force=force,
+            **settings.chosen_query_options(),
+        )
     if as_json:
         display.print_json(report.to_dict())
         return

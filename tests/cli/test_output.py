@@ -1,0 +1,103 @@
+"""What the command prints, where, and with which exit code."""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import typer
+
+from bbda_cli.app import app
+from tests.workflows import scenes
+from tests.workflows.scenes import assert_refused
+
+BBDA = Path(sysconfig.get_path("scripts"), "bbda")
+
+
+def test_json_is_one_object_and_logs_are_plain_lines(cli, adapt, server, target, backbone):
+    outcomes = [
+        adapt("universal"),
+        cli("eval", "--json"),
+        cli("predict", "run", target, "--json"),
+        cli("report", "--json"),
+        cli("query", "--source-api", server.url, "--target-dir", target, "--json"),
+        cli("embed", target, "--out", "e.npz", *backbone, "--json"),
+        cli("train-source", "e.npz", "--epochs", 2, "--json"),
+        cli("cache", "--json"),
+    ]
+    for outcome in outcomes:
+        assert isinstance(outcome.json, dict)
+        assert not {"\x1b", "\r"} & set(outcome.stdout + outcome.stderr)
+    assert "Asking the black box: 24/24" in outcomes[0].stderr
+    stored = json.loads(Path("run/run.json").read_text())
+    assert outcomes[0].json == {"run": "run", **stored}
+
+
+def test_what_a_python_source_prints_stays_out_of_the_json(adapt):
+    Path("chatty_source.py").write_text(
+        "from tests.workflows import scenes\n"
+        "print('loading')\n"
+        "def classify(image):\n"
+        "    print('1/1 step')\n"
+        "    return scenes.classify(image)\n"
+    )
+    outcome = adapt("iterlnl", source="python:chatty_source:classify")
+    assert outcome.json["finished"]
+    assert "1/1 step" in outcome.stderr
+
+
+def test_exit_codes(cli, adapt, serve):
+    assert cli("--version").exit_code == 0
+    assert_refused(cli("adapt", "iterlnl"), "--source-api")
+    assert_refused(cli("adapt", "iterlnl", "--prototypes", 5), "No such option")
+    assert_refused(cli("eval"), "No run was made")
+    assert_refused(adapt("iterlnl", source=serve(lambda _: (404, "")).url), "404", exit_code=3)
+
+
+def test_help_loads_no_torch():
+    commands = [[name] for name in typer.main.get_command(app).commands]
+    commands += [[], *(["adapt", method] for method in scenes.METHODS)]
+    script = (
+        "import sys; from bbda_cli.app import run\n"
+        f"assert not any(run([*command, '--help']) for command in {commands})\n"
+        "assert not {'torch', 'numpy', 'PIL'} & set(sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "--prototypes" in done.stdout
+
+
+def test_the_installed_command_draws_bars_in_a_terminal(serve, target, backbone):
+    pty = pytest.importorskip("pty")
+    server = serve(lambda request: time.sleep(0.03) or scenes.answer(request))
+    where = ["--source-api", server.url, "--target-dir", target, "--concurrency", 1]
+    command = [BBDA, "adapt", "iterlnl", *where, *backbone, "--epochs", 40, "--json"]
+    screen, terminal = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100", "PYTHONUTF8": "1"}
+    with subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.PIPE, stderr=terminal, env=environment
+    ) as process:
+        os.close(terminal)
+        shown = b""
+        with suppress(OSError):  # how Linux says that the terminal has closed
+            while chunk := os.read(screen, 65536):
+                shown += chunk
+        os.close(screen)
+        result = json.load(process.stdout)
+    assert process.returncode == 0
+    assert scenes.accuracy(scenes.labels_of(result["run"])) == 1
+    text = shown.decode()
+    assert "Asking the black box" in text
+    assert "━" in text
+    assert text.rindex("\x1b[?25h") > text.rindex("\x1b[?25l"), "The cursor stayed hidden."
+
+
+def test_redirected_output_is_utf_8_whatever_the_code_page():
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252", "BBDA_CACHE_DIR": "写真"}
+    done = subprocess.run([BBDA, "cache"], capture_output=True, env=environment, check=True)
+    assert done.stdout.decode().startswith("写真")

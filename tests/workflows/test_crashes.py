@@ -1,0 +1,141 @@
+"""Processes that are killed, interrupted, or run side by side."""
+
+import os
+import random
+import signal
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+from bbda.runs import read_record
+from tests.sources.fakes import DROP
+from tests.workflows import scenes
+from tests.workflows.children import exit_code, running
+from tests.workflows.scenes import METHODS, table_of
+
+CONCURRENCY = 2
+KILLS_A_CASE = 13
+
+
+@pytest.fixture
+def command(open_target, backbone):
+    def arguments(method, url, name, *options, cache=None):
+        where = (
+            "--target-dir",
+            open_target,
+            "--out",
+            name,
+            "--cache-dir",
+            cache or f"{name}-cache",
+        )
+        pace = ("--concurrency", CONCURRENCY, "--checkpoint-seconds", 0, "--epochs", 20)
+        return ("adapt", method, "--source-api", url, *where, *pace, *backbone, *options)
+
+    return arguments
+
+
+def finish(arguments):
+    """Run a command to its end, and return the seconds that it took."""
+    with running(*arguments) as process:
+        started = time.monotonic()
+        assert exit_code(process) == 0, Path("log.txt").read_text()
+        return time.monotonic() - started
+
+
+def result_of(run):
+    record = read_record(Path(run))
+    return table_of(run), Path(run, "model.safetensors").read_bytes(), record["history"]
+
+
+def is_finished(run):
+    return (read_record(Path(run)) or {}).get("finished")
+
+
+@pytest.mark.parametrize("tune", ["head", "full"])
+@pytest.mark.parametrize("method", METHODS)
+def test_kills_at_random_moments_change_nothing(command, serve, method, tune):
+    server = serve(lambda request: time.sleep(0.005) or scenes.answer(request))
+    options = ("--tune", tune, "--epochs", 200 if tune == "head" else 20)
+    seconds = finish(command(method, server.url, "clean", *options))
+    moments, landed = random.Random(f"{method} {tune}"), Counter()
+
+    for attempt in count():
+        name, stops, calls_before = f"run-{attempt}", 0, len(server.requests)
+        arguments = command(method, server.url, name, *options)
+        for stop in moments.sample([signal.SIGKILL] * 3 + [signal.SIGINT], 4):
+            with running(*arguments) as process:
+                process.join(moments.uniform(0.02, 0.6) * seconds)
+                if process.is_alive():
+                    with suppress(ProcessLookupError):
+                        os.kill(process.pid, stop)
+                ending = exit_code(process)
+            if is_finished(name):
+                break
+            assert ending == (130 if stop == signal.SIGINT else -stop), Path("log.txt").read_text()
+            landed[stop] += 1
+            stops += 1
+        else:
+            finish(arguments)
+        assert result_of(name) == result_of("clean")
+        assert len(server.requests) - calls_before <= 32 + CONCURRENCY * stops
+        if landed[signal.SIGKILL] >= KILLS_A_CASE and "Resuming" in Path("log.txt").read_text():
+            break
+        assert attempt < 40, "No run was ever resumed from a checkpoint."
+
+
+def test_a_faulty_source_and_a_kill_repeat_only_the_calls_in_flight(command, server):
+    finish(command("universal", server.url, "clean"))
+    faults = [(429, "slow down", {"Retry-After": 0}), (503, "loading"), "{cut", [], DROP, "late"]
+    tries, answered, halfway, over = Counter(), [], threading.Event(), threading.Event()
+
+    def misbehave(request):
+        tries[request.digest] += 1
+        if tries[request.digest] == 1 and len(tries) % 2:
+            fault = faults[len(tries) // 2 % len(faults)]
+            return (over.wait(30), DROP)[1] if fault == "late" else fault
+        answered.append(request.digest)
+        if len(answered) >= 16:
+            halfway.set()
+        return scenes.answer(request)
+
+    server.handle = misbehave
+    arguments = command("universal", server.url, "run", "--timeout", 1)
+    try:
+        with running(*arguments):
+            assert halfway.wait(60)
+        assert len(answered) < 32
+        finish(arguments)
+    finally:
+        over.set()
+    assert result_of("run") == result_of("clean")
+    assert len(answered) <= 32 + CONCURRENCY
+
+
+def test_two_runs_share_a_cache_at_once(command, serve):
+    server = serve(lambda request: time.sleep(0.01) or scenes.answer(request))
+    first, second = (
+        command("iterlnl", server.url, name, "--tune", "full", cache="shared") for name in "ab"
+    )
+    with running(*first) as one, running(*second) as other:
+        assert (exit_code(one), exit_code(other)) == (0, 0)
+    assert len(server.requests) == 32
+    finish(command("iterlnl", server.url, "alone", "--tune", "full"))
+    assert result_of("a") == result_of("b") == result_of("alone")
+
+
+def test_a_run_folder_has_one_writer(cli, command, serve):
+    called, go_on = threading.Event(), threading.Event()
+    server = serve(lambda request: (called.set(), go_on.wait(60), scenes.answer(request))[-1])
+    arguments = command("iterlnl", server.url, "run")
+    with running(*arguments) as process:
+        assert called.wait(60)
+        refusals = cli(*arguments, "--force"), cli("eval", "run")
+        go_on.set()
+        assert exit_code(process) == 0
+    scenes.assert_refused(refusals[0], "Another bbda is writing")
+    scenes.assert_refused(refusals[1], "has not finished")
