@@ -48,6 +48,8 @@ def read_labels(file: str | Path, images: ImageSet | None = None) -> dict[str, s
     """Each labelled path's class name; with `images`, of those paths alone, which must be some."""
     label_file = read_label_file(file)
     named = label_file.labels if images is None else _join(label_file, images.paths, images.root)[0]
+    if images is not None and label_file.is_list:
+        named = _with_numbers_named(named, sorted(set(folder_labels(list(named)).values())), True)
     return {path: label for path, label in named.items() if label}
 
 

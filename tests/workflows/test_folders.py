@@ -2,13 +2,17 @@
 
 import os
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
+from bbda import progress
+from bbda.images import batches, formats
 from tests.images.pictures import encoded, half_a_jpeg, write
+from tests.support import require
 from tests.workflows import scenes
 from tests.workflows.scenes import METHODS, assert_refused, labels_of, read_rows, scene
 
@@ -173,3 +177,41 @@ def test_a_read_only_target_is_left_untouched(adapt, target):
         os.utime(folder, (0, 0))  # shows even a passing file, which root could write
     assert adapt("iterlnl", "--tune", "full", "--epochs", 2, images="photos").exit_code == 0
     assert [folder.stat().st_mtime for folder in folders] == [0] * 4
+
+
+def test_no_pixels_pass_through_shared_memory(adapt, monkeypatch):
+    maps = Path("/proc/self/maps")
+    require(maps.exists(), "needs Linux")
+
+    def shared():
+        return {line for line in maps.read_text().splitlines() if "/dev/shm/" in line}
+
+    before, seen, advance = shared(), [], progress.track
+
+    @contextmanager
+    def watched(*task):
+        with advance(*task) as report:
+            yield lambda count: (seen.append(shared() - before), report(count))
+
+    monkeypatch.setattr(progress, "track", watched)
+    for limit in ("_MIN_CORES_FOR_PROCESSES", "_MIN_IMAGES_FOR_PROCESSES"):
+        monkeypatch.setattr(batches, limit, 1)
+    monkeypatch.setattr(batches, "core_count", lambda: 2)
+    assert adapt("iterlnl", "--tune", "full", "--epochs", 2).exit_code == 0
+    assert seen
+    assert not any(seen)
+
+
+def test_heic_is_used_or_gives_one_message_with_the_fix(cli, adapt, target, monkeypatch):
+    require("HEIF" in formats.readable_formats(), "needs bbda[heic]")
+    shutil.copytree(target, "phone")
+    for seed in (40, 41):
+        scene("ring", seed).save(f"phone/ring/{seed}.HEIC", "HEIF", quality=100)
+    adapt("iterlnl", images="phone")
+    assert labels_of()["ring/40.HEIC"] == "ring"
+
+    without = tuple(name for name in formats.readable_formats() if name != "HEIF")
+    monkeypatch.setattr(formats, "readable_formats", lambda: without)
+    for outcome in (adapt("iterlnl", "--force", images="phone"), cli("predict", "run", "phone")):
+        assert outcome.exit_code == 0
+        assert outcome.stderr.count("Skipped 2 HEIC file(s). To read them: pip install") == 1

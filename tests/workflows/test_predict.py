@@ -108,3 +108,14 @@ def test_train_source_learns_from_no_disputed_or_empty_class(cli, target, backbo
     Path("data/broken/text.png").write_text("no image")
     assert_refused(cli(*command), "No image of broken")
     assert_refused(cli("train-source", "data/ring", *backbone), "fewer than two classes")
+
+
+def test_a_list_file_names_its_classes_by_their_folders(cli, adapt, target, backbone):
+    numbers = {"across": 10, "down": 2, "ring": 1}
+    lines = [f"{path} {numbers[path.partition('/')[0]]}\r\n" for path in scenes.paths_in(target)]
+    Path("list.txt").write_text("".join(lines), newline="")
+    cli("train-source", target, "--labels", "list.txt", *backbone, "--out", "source")
+    assert accuracy(labels_of("source")) == 1
+    record = adapt("iterlnl", "--validation-labels", "list.txt").json
+    assert record["history"]["noise_rates"] == [0, 0]
+    assert cli("eval", "--labels", "list.txt", "--json").json["accuracy"] == 1
