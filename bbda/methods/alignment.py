@@ -8,7 +8,7 @@ from bbda.methods.evidence import Evidence, balance, effective_class_count
 from bbda.methods.graph import Neighbourhoods, kappa
 from bbda.models.heads import principal_features
 
-_FEATURE_SIZE = 128
+_LEAST_SIZE, _MOST_SIZE = 128, 256
 _RIDGE = 0.3
 _LEAST_ANSWERS = 8
 _HARMLESS_GAP, _FULL_GAP = 0.06, 0.25
@@ -24,8 +24,9 @@ def neighbour_space(
     backbone sees first: damaged against whole, say, among many kinds of product. Then a linear
     map predicts held-out `answers` far better than neighbours do, and its outputs are mixed in.
     """
-    space = principal_features(features, _FEATURE_SIZE)
     class_count = effective_class_count(answers)
+    size = min(max(_LEAST_SIZE, round(class_count)), _MOST_SIZE)
+    space = principal_features(features, size)
     graphs = Neighbourhoods(space, class_count)
     if len(answers) < _LEAST_ANSWERS:
         return space, graphs
@@ -49,6 +50,6 @@ def neighbour_space(
     weight = _MOST_WEIGHT * min(1, gap / (_FULL_GAP - _HARMLESS_GAP))
     predicted = functional.normalize(space @ linear_map)
     space = principal_features(
-        torch.cat([(1 - weight) ** 0.5 * space, weight**0.5 * predicted], dim=1), _FEATURE_SIZE
+        torch.cat([(1 - weight) ** 0.5 * space, weight**0.5 * predicted], dim=1), size
     )
     return space, Neighbourhoods(space, class_count)

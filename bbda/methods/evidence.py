@@ -106,13 +106,13 @@ def balance(
     for _ in range(steps):
         totals = (probabilities @ factors).clamp(min=1e-30).reciprocal() @ probabilities
         factors = ((1 if prior is None else prior) / totals.clamp(min=1e-20)) ** strength
-        factors /= factors.max()
+        factors = (factors / factors.max()).clamp(min=1e-10)
     return normalise(probabilities * factors)
 
 
 def normalise(weights: Tensor) -> Tensor:
     """Rows that sum to 1; a row of zeros becomes uniform."""
-    weights = weights + 1e-30
+    weights = weights + 1e-20
     return weights.div_(weights.sum(dim=1, keepdim=True))
 
 

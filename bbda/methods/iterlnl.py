@@ -156,5 +156,8 @@ def _noise_rate(
         confident_share = graph.agreement(labels[has_label])
     else:
         confident_share = (confidence[has_label] > settings.gamma).float().mean().item()  # eq. 8
-    kappa = settings.kappa or (2 if settings.recipe == "paper" else 1)
-    return estimate_noise_rate(confident_share, kappa)
+    noise_rate = estimate_noise_rate(confident_share, settings.kappa)
+    if settings.recipe == "paper":
+        return noise_rate
+    # Refined beliefs are calibrated, so no more labels are wrong than they themselves expect.
+    return min(noise_rate, 1 - confidence.mean().item())

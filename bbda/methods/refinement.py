@@ -17,6 +17,7 @@ from bbda.methods.graph import Graph, Neighbourhoods
 
 _CONFIDENCE = 0.55
 _ITERATIONS = 14
+_SETTLED = 0.002
 _VOTE_REACH = 0.9
 _POSTERIOR_REACH = 0.5
 
@@ -68,7 +69,11 @@ def refine(
         if "centroids" not in without:
             scores.add_(_centroid_cosines(space, posterior), alpha=_CENTROID_WEIGHT)
             scores.add_(prior.log(), alpha=prior_weight)
-        posterior = graphs.near.smooth(scores.softmax(dim=1), posterior_reach, steps=4)
+        # The floor keeps the arithmetic out of subnormal numbers, which are very slow.
+        sharpened = scores.log_softmax(dim=1).clamp_(min=-30).exp_()
+        previous, posterior = posterior, graphs.near.smooth(sharpened, posterior_reach, steps=4)
+        if torch.dist(posterior, previous, p=1) < _SETTLED * len(posterior):
+            break
 
     if "trust" not in without:
         posterior = _with_own_answers(posterior, evidence, (tempered, answers), class_count)
