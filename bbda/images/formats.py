@@ -24,7 +24,7 @@ UNSUPPORTED_SUFFIXES = frozenset(
     | {".dcm", ".eps", ".exr", ".jxl", ".psd", ".svg"}
 )
 
-HEIC_INSTALL_COMMAND = 'pip install "bbda[heic]"'
+HEIC_INSTALL_COMMAND = "pip install pillow-heif"
 
 
 @functools.cache

@@ -15,7 +15,7 @@ class AwsSigner:
             import boto3
             from botocore.exceptions import BotoCoreError
         except ImportError:
-            raise InputError('AWS sources need boto3: pip install "bbda[aws]".') from None
+            raise InputError("AWS sources need boto3: pip install boto3.") from None
         try:
             self._session = boto3.Session()
         except BotoCoreError as error:

@@ -64,7 +64,7 @@ def test_heic_without_the_extra_gives_one_message(tmp_path, monkeypatch, caplog)
     monkeypatch.setattr(formats, "readable_formats", lambda: ("JPEG", "PNG"))
     found = scan(write(tmp_path, {"a.HEIC": b"1", "b.heic": b"2", "c.png": 0}))
     assert len(found.skipped) == 2
-    assert caplog.messages == ['Skipped 2 HEIC file(s). To read them: pip install "bbda[heic]"']
+    assert caplog.messages == ["Skipped 2 HEIC file(s). To read them: pip install pillow-heif"]
 
 
 def test_links_are_followed_once(tmp_path):
