@@ -96,7 +96,7 @@ def query(
     for source in sources:
         wanted = source.known(images)
         missing = np.flatnonzero(~wanted)
-        wanted[missing if fill else missing[: max(0, probe - wanted.sum())]] = True
+        wanted[missing if fill else missing[: max(0, probe - int(wanted.sum()))]] = True
         answers = source.ask(images, wanted)
         remaining = 0 if source.protocol == "saved" else int((~wanted).sum())
         estimate = _estimate(source, answers.description, remaining, price)

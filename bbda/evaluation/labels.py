@@ -23,6 +23,7 @@ NONE_OF_THESE = "(none of these)"
 
 _WHOLE_NUMBER = re.compile(r"0*([0-9]+)(?:[.,]0+)?")
 _NAMES_SHOWN = 12
+_HINTS_SHOWN = 3
 
 
 class NoClassFolders(InputError):
@@ -200,9 +201,12 @@ def _unusable_labels(
 
 def _report_strangers(strangers: list[str], classes: Sequence[str]) -> None:
     logger.info("Counted as unknown, since they are no source class: %s.", some_of(strangers))
-    for name in strangers[: 10 * _NAMES_SHOWN]:
-        if hint := suggestion(name, classes, cutoff=0.8):
-            logger.warning("The label %r is counted as unknown.%s", name, hint)
+    hints = {name: suggestion(name, classes, cutoff=0.8) for name in strangers[: 10 * _NAMES_SHOWN]}
+    close = [name for name in hints if hints[name]]
+    for name in close[:_HINTS_SHOWN]:
+        logger.warning("The label %r is counted as unknown.%s", name, hints[name])
+    if rest := close[_HINTS_SHOWN:]:
+        logger.warning("So are more labels that are close to a class: %s.", some_of(rest))
 
 
 def some_of(names: Sequence[str]) -> str:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from bbda import progress
-from bbda.errors import SourceError
+from bbda.errors import InputError, SourceError
 from bbda.images import ImageSet
 from bbda.settings.querying import QuerySettings
 from bbda.sources.cache import AnswerCache, Entry
@@ -51,6 +51,11 @@ class LiveSource(Source):
         return known
 
     def _collect(self, images: ImageSet, wanted: np.ndarray, stop: threading.Event) -> Collected:
+        if images.root.is_file():
+            raise InputError(
+                f"{images.root} holds embeddings, which cannot be sent to a black box. Save its "
+                "answers with `bbda query --all --out answers.csv`, and name that as --source-api."
+            )
         entries, _ = self._cached(images, wanted)
         cached, calls, failures = len(entries), 0, dict[int, str]()
         if cached < len(wanted) and not stop.is_set():

@@ -113,15 +113,9 @@ def _check_free_of_charge(job: Job, sources: list[Source], validation_file: Path
     if validation_file:
         read_labels(validation_file, job.images)
     saved = [source for source in sources if source.protocol == "saved"]
-    if len(saved) == len(sources):
-        return
-    if not job.has_images:
-        raise InputError(
-            f"{job.images.root} holds embeddings, which cannot be sent to a black box. Save its "
-            "answers with `bbda query --all --out answers.csv`, and name that as --source-api."
-        )
-    for source in saved:
-        source.known(job.images)
+    if len(saved) < len(sources):
+        for source in saved:
+            source.known(job.images)
 
 
 def _ask_and_prepare(job: Job, sources: list[Source], settings: AdaptSettings) -> list[Answers]:

@@ -47,7 +47,6 @@ class Job:
 
     Attributes:
         images: All that were found and, after `prepare`, the readable ones.
-        has_images: False if a file of embeddings stands in for them.
         features: (len(images), D), after `prepare`.
     """
 
@@ -62,7 +61,7 @@ class Job:
         self._lap_start = time.perf_counter()
         self._cache_dir = settings.cache_dir or default_cache_dir()
         self.images, embeddings = open_inputs(images_dir, self._cache_dir)
-        self.has_images = embeddings is None
+        self._has_images = embeddings is None
         if embeddings is not None:
             self.features = embeddings
             if settings.tune == "full":
@@ -76,7 +75,7 @@ class Job:
         self._timings[stage] = round(self._lap_start - started, 2)
 
     def open_encoder(self) -> None:
-        if not self.has_images:
+        if not self._has_images:
             return
         settings = self.settings
         torch.manual_seed(settings.seed)

@@ -14,12 +14,15 @@ CONFIG_FILE = Path("bbda.toml")
 
 # `out` is a folder to one command and a file to another, so a bare `out` means the run folder.
 _ONLY_FOR_ADAPT = {"out", "force"}
+_MAY_HOLD_SECRETS = {"source_api", "token"}
 
 
 def add_environment_variables(root: Any) -> None:
     """Let `BBDA_TARGET_DIR` stand for `--target-dir`, and so on, in every command."""
     for names, command in _commands(root):
         for key, option in _options(command).items():
+            if key in _MAY_HOLD_SECRETS:  # --help would show the value in bbda.toml
+                option.show_default = False
             if _is_shared(key, names):
                 option.envvar, option.show_envvar = f"BBDA_{key.upper()}", False
                 if option.multiple:  # Typer would split at spaces, which paths and names hold

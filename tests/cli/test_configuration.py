@@ -83,3 +83,10 @@ def test_a_mistake_in_the_file_is_named(cli, configure, server, line, phrase):
     configure(line)
     assert_refused(cli("adapt", "universal"), phrase)
     assert server.requests == []
+
+
+def test_help_shows_no_secret_from_the_file(cli):
+    Path("bbda.toml").write_text("source-api = 'http://a/?k=s3c'\ntoken = 's3c'\nport = 8123")
+    shown = cli("adapt", "iterlnl", "--help").stdout + cli("serve", "--help").stdout
+    assert "8123" in shown
+    assert "s3c" not in shown

@@ -85,6 +85,13 @@ def test_other_labels_are_unknown_but_never_silently(join, caplog):
     assert "'backpak' is counted as unknown. Did you mean 'back_pack'?" in caplog.text
 
 
+def test_many_near_misses_give_few_warnings(join, caplog):
+    paths = [f"{number}.jpg" for number in range(200)]
+    rows = [f"{path},class{number}" for number, path in enumerate(paths)]
+    join("\n".join(["path,label", *rows]), paths, [f"class{number}" for number in range(100)])
+    assert [record.levelname for record in caplog.records].count("WARNING") == 4
+
+
 def test_rows_without_an_image_are_reported(join, caplog):
     join(CLEAN + "gone.jpg,mug\n")
     assert "Left out 1 row(s)" in caplog.text and "line 5: 'gone.jpg'" in caplog.text

@@ -44,7 +44,6 @@ ABLATIONS = {
         *(["--without", name] for name in ("prior", "graph", "centroids", "trust")),
         ["--rounds", 1],
         ["--gamma", 0.3],
-        ["--kappa", 3],
         ["--buffer-length", 5],
         ["--ramp-share", 0.1],
         ["--no-category-wise"],
@@ -80,6 +79,13 @@ def test_every_ablation_changes_the_model(adapt, method):
     plain = model_with()
     assert model_with() == plain
     assert [flag for flag in ABLATIONS[method] + SHARED if model_with(*flag) == plain] == []
+
+
+@pytest.mark.parametrize(("kappa", "noise_rate"), [(1, 0.25), (2, 0.5 * 0.5**0.5)])
+def test_kappa_rescales_the_share_of_unsure_answers(adapt, open_target, kappa, noise_rate):
+    options = ("--recipe", "paper", "--rounds", 1, "--kappa", kappa)
+    history = adapt("iterlnl", *options, images=open_target).json["history"]
+    assert history["noise_rates"] == pytest.approx([noise_rate], abs=1e-4)
 
 
 def test_validation_labels_set_the_noise_rate_and_nothing_else(adapt):

@@ -55,6 +55,8 @@ def test_embeddings_stand_in_for_the_images(cli, adapt, server, target, backbone
     adapt("iterlnl", source="a.csv", images="e.npz")
     assert cli("eval", "--json").json["accuracy"] == 1
     assert predicted(cli, "run", "e.npz") == labels_of()
+    asking = cli("eval", "--data", "e.npz", "--source-api", server.url)
+    assert_refused(asking, "cannot be sent")
     assert_refused(cli("predict", "run", target), "takes no images")
     np.save("narrow.npy", np.ones((3, 7)))
     assert_refused(cli("predict", "run", "narrow.npy"), "500 dimensions, not 7")
