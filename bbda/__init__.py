@@ -21,7 +21,7 @@ _HOMES = {
     "report": "bbda.evaluation.report",
     "review": "bbda.evaluation.review",
     "serve": "bbda.shipping.server",
-    "query": "bbda.querying",
+    "query": "bbda.workflows.querying",
 }
 
 if TYPE_CHECKING:
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from bbda.evaluation.report import report as report
     from bbda.evaluation.review import review as review
     from bbda.models.model import load as load
-    from bbda.querying import query as query
     from bbda.runs import open_run as open_run
     from bbda.shipping.onnx_export import export as export
     from bbda.shipping.server import serve as serve
@@ -37,6 +36,7 @@ if TYPE_CHECKING:
     from bbda.workflows.demonstration import demo as demo
     from bbda.workflows.prediction import embed as embed
     from bbda.workflows.prediction import predict as predict
+    from bbda.workflows.querying import query as query
     from bbda.workflows.source_training import train_source as train_source
 
 __all__ = ["BbdaError", "InputError", "SourceError", *_HOMES]

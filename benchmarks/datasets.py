@@ -67,6 +67,6 @@ def _task(source: Task, target: Task, split: str | None, laboratory: Laboratory)
         "embeddings"
     ]
     with torch.no_grad():
-        probabilities = model.head(torch.from_numpy(features))[0].double().numpy()
+        probabilities = model.head(torch.from_numpy(features).float())[0].double().numpy()
     name = f"{source.name}→{target.images.name}"
     return Task(name, target.images, target.paths, model.classes, [probabilities])

@@ -1,4 +1,4 @@
-"""IterLNL: iterative learning with noisy labels (Algorithm 1 of Zhang et al., 2021)."""
+"""IterLNL: iterative learning with noisy labels (Algorithm 1 of arXiv:2101.02839)."""
 
 import copy
 from dataclasses import replace

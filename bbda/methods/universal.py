@@ -59,7 +59,8 @@ class RegularisedSelfTraining(Objective):
         log_p = logits.log_softmax(dim=1)
         p = log_p.exp()
         distillation = separation = regulariser = torch.zeros_like(progress)
-        by_logits, by_features, own = torch.zeros_like(p), None, []
+        by_logits, by_features = torch.zeros_like(p), None
+        own: list[Tensor] = []
         if settings.distillation:
             distillation, slopes = self._distillation(indices, p, log_p)
             by_logits.addcmul_(slopes, alpha, value=1 / len(p))

@@ -43,13 +43,16 @@ def separate(
 
     # Columns: the answer, its certainty, and 1 to measure how much of a mean was answered.
     columns = [answers, certainty(answers)[:, None], torch.ones_like(answers[:, :1])]
-    pooled = evidence.in_place(torch.cat(columns, dim=1))
+    pooled = own = evidence.in_place(torch.cat(columns, dim=1))
     if "graph" not in without:
         # Bare labels are judged by their disagreement, which a long reach would itself create.
         pooled = graph.smooth(pooled, _SHORT_REACH if evidence.label_only else _REACH, steps=20)
     if "clusters" not in without:
         tightened = functional.normalize(graph.smooth(space, 0.8, steps=10))
         pooled = pooled.lerp(_cluster_means(pooled, tightened, class_count, seed), _CLUSTER_WEIGHT)
+    # With under six images a class, neighbours and clusters mix classes, so own answers count.
+    own_weight = min(max(1.5 - len(space) / class_count / 4, 0), 1)
+    pooled = pooled.lerp(own, own_weight * own[:, -1:])
     votes = normalise(pooled[:, :-2])
     if "threshold" in without:  # the paper's own rule then acts on the pooled answers
         return (votes + 1e-9).log().mul(2).softmax(dim=1)

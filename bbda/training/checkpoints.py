@@ -32,10 +32,10 @@ class Checkpoint:
         self._seconds_between, self._saved_at = seconds_between, time.monotonic()
         self._tensors = world.broadcast(self._read(file) if file else {})
         position = self._tensors.pop("position", None)
-        self.stage, self.step, self.history = (
-            (0, 0, None) if position is None else json_value(position)
-        )
+        self.stage, self.step = 0, 0
+        self.history: dict[str, Any] | None = None
         if position is not None:
+            self.stage, self.step, self.history = json_value(position)
             logger.info(f"Resuming at step {self.step:,} of round {self.stage + 1}.")
 
     def restore(self, state: nn.Module) -> None:

@@ -60,5 +60,10 @@ class Optimiser(nn.Module):
         return state
 
 
-_ADAM = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "amsgrad": False}
-_NESTEROV = {"momentum": 0.9, "dampening": 0.0, "nesterov": True, "is_first_step": False}
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "amsgrad": False}
+_NESTEROV: dict[str, Any] = {
+    "momentum": 0.9,
+    "dampening": 0.0,
+    "nesterov": True,
+    "is_first_step": False,
+}

@@ -82,8 +82,9 @@ class HeadStudent(Student):
 
     def learn(self, view: Tensor) -> Lesson:
         features, logits, backward = self.head.classify(view)
+        average = self.world.average
         return Lesson(
-            features, logits, lambda *slopes: self.world.average(backward(*slopes, False))
+            features, logits, lambda first, second: average(backward(first, second, False))
         )
 
     @torch.no_grad()

@@ -15,7 +15,6 @@ from bbda.sources import Answers, Source
 from bbda.training.world import World, json_tensor, json_value
 
 
-
 @contextmanager
 def asking(
     sources: Sequence[Source], images: ImageSet, chosen: np.ndarray | None = None

@@ -4,9 +4,10 @@ import logging
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFilter, ImageFont
 from sklearn.datasets import load_digits
 
 from bbda.errors import InputError
@@ -33,7 +34,7 @@ def demo(out: str | Path | None = None, *, seed: int = 0, device: str = "auto") 
         folder = Path(out or stack.enter_context(TemporaryDirectory())).expanduser()
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(f"{folder} already exists. Name a new or empty folder.")
-        options = {
+        options: dict[str, Any] = {
             "backbone": SMALL_CNN,
             "seed": seed,
             "device": device,
@@ -53,24 +54,24 @@ def demo(out: str | Path | None = None, *, seed: int = 0, device: str = "auto") 
 
 
 def write_printed_digits(folder: Path) -> None:
-    """Digits in Pillow's own font, at several weights and widths, in class subfolders."""
+    """Digits in Pillow's two built-in fonts, at several weights and widths, in class subfolders."""
     random = np.random.default_rng(0)
-    font = ImageFont.load_default(size=48)
+    fonts = ImageFont.load_default(size=24), ImageFont.load_default_imagefont()
     for digit in map(str, range(10)):
         (folder / digit).mkdir(parents=True)
         for index in range(_PRINTS_A_DIGIT):
-            page = Image.new("L", (96, 96))
-            weight = int(random.integers(0, 4))
-            ImageDraw.Draw(page).text((24, 16), digit, 255, font, stroke_width=weight)
+            page = Image.new("L", (48, 48))
+            ImageDraw.Draw(page).text((8, 8), digit, 255, fonts[index % 2])
             glyph = page.crop(page.getbbox())
-            width = min(_SIDE, round(random.uniform(0.8, 1.1) * _SIDE * glyph.width / glyph.height))
+            width = min(_SIDE, round(random.uniform(0.8, 1.2) * _SIDE * glyph.width / glyph.height))
             image = Image.new("L", (_SIDE, _SIDE))
             image.paste(glyph.resize((width, _SIDE)), ((_SIDE - width) // 2, 0))
-            image.save(folder / digit / f"{index}.png")
+            boldness = int(random.choice([1, 3]))
+            image.filter(ImageFilter.MaxFilter(boldness)).save(folder / digit / f"{index}.png")
 
 
 def write_handwritten_digits(folder: Path) -> None:
-    """scikit-learn's 1,797 digits (Alpaydin and Kaynak, 1998), in class subfolders."""
+    """scikit-learn's 1,797 digits (E. Alpaydin, 1998), in class subfolders."""
     digits = load_digits()
     for index, (levels, digit) in enumerate(zip(digits.images, digits.target, strict=True)):
         (folder / str(digit)).mkdir(parents=True, exist_ok=True)

@@ -141,7 +141,7 @@ def test_few_and_featureless_images_get_predictions(adapt, backbone, method, rec
         assert (f"Using {len(pictures)} prototypes" in outcome.stderr) == (method == "universal")
 
 
-@pytest.mark.parametrize("each", [2, 3])
+@pytest.mark.parametrize("each", [1, 2, 3])
 @pytest.mark.parametrize("method", METHODS)
 def test_a_handful_of_images_keep_the_sources_right_answers(cli, server, backbone, method, each):
     images = scenes.write_scenes(Path("few"), each)

@@ -13,7 +13,7 @@ from bbda_cli import display
 from bbda_cli.options import Force, Json, SourceApis, TargetDir, with_settings
 
 if TYPE_CHECKING:
-    from bbda.querying import SourceReport
+    from bbda.workflows.querying import SourceReport
 
 _CLASSES_SHOWN = 12
 
