@@ -68,5 +68,6 @@ def _task(source: Task, target: Task, split: str | None, laboratory: Laboratory)
     ]
     with torch.no_grad():
         probabilities = model.head(torch.from_numpy(features).float())[0].double().numpy()
-    name = f"{source.name}→{target.images.name}"
+    kind = "universal" if split else "closed"
+    name = f"{source.images.parent.name} {kind}: {source.images.name}→{target.images.name}"
     return Task(name, target.images, target.paths, model.classes, [probabilities])

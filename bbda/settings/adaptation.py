@@ -74,9 +74,7 @@ class IterLNLSettings(AdaptSettings):
         0.9, "γ, eq. 8: labels above this confidence count as clean.", at_least=0, at_most=1
     )
     kappa: float = _method_option(
-        2.0,
-        "κ, eq. 9: 1 turns the rescaling off. The default recipe caps the resulting ε.",
-        above=0,
+        2.0, "κ, eq. 9: 1 turns the rescaling off. The default recipe caps the result.", above=0
     )
     buffer_length: int = _method_option(
         100, "h: the losses remembered for each class.", at_least=1, at_most=10**5
