@@ -20,6 +20,7 @@ _ITERATIONS = 14
 _SETTLED = 0.002
 _VOTE_REACH = 0.9
 _POSTERIOR_REACH = 0.5
+_LOCAL_REACH = 0.6
 
 _CENTROID_WEIGHT = 20.0
 _SHRINKAGE = 0.6
@@ -28,7 +29,7 @@ _OWN_SHARE_LEFT_OUT = 0.5
 _BALANCE_STRENGTHS = (0.85, 0.7, 0.5, 0.3, 0.0)
 _AGREEMENT_TOLERANCE = 0.03
 
-_EVEN_ODDS = 8.0
+_EVEN_ODDS = 4.3
 """Confirmed answers for each refuted one, at which an image's own answer weighs as the rest do."""
 _FEW_IMAGES_A_CLASS = 5.0
 _LEAST_CONFIDENCE = 0.55
@@ -76,7 +77,9 @@ def refine(
             break
 
     if "trust" not in without:
-        posterior = _with_own_answers(posterior, evidence, (tempered, answers), class_count)
+        posterior = _with_own_answers(
+            posterior, evidence, (tempered, answers), graphs.wide, class_count
+        )
     return _calibrated(posterior, votes)
 
 
@@ -113,7 +116,11 @@ def _centroid_cosines(space: Tensor, posterior: Tensor) -> Tensor:
 
 
 def _with_own_answers(
-    posterior: Tensor, evidence: Evidence, readings: Collection[Tensor], class_count: float
+    posterior: Tensor,
+    evidence: Evidence,
+    readings: Collection[Tensor],
+    graph: Graph,
+    class_count: float,
 ) -> Tensor:
     """Weigh in each image's own answer, in whichever of its `readings` the features confirm most.
 
@@ -123,10 +130,13 @@ def _with_own_answers(
     labels = posterior.argmax(dim=1)[evidence.answered]
     shares = [(answers.argmax(dim=1) == labels).float().mean().item() for answers in readings]
     confirmed, answers = max(zip(shares, readings, strict=True), key=lambda pair: pair[0])
-    trust = (confirmed / (1.01 - confirmed) / _EVEN_ODDS) ** 3
-    trust += (_FEW_IMAGES_A_CLASS * class_count / len(posterior)) ** 2
-    own = evidence.in_place((answers + 1e-3).log_())
-    return (posterior + 1e-6).log_().add_(own, alpha=trust).softmax(dim=1)
+    trust = (confirmed / (1.01 - confirmed) / _EVEN_ODDS) ** 5
+    scarcity = (_FEW_IMAGES_A_CLASS * class_count / len(posterior)) ** 2
+    # A good source's stray errors are still put right by the closest images.
+    own = evidence.in_place(answers)
+    local = normalise(graph.smooth(own, min(_LOCAL_REACH, 6 * (1 - confirmed)), steps=2))
+    logits = trust * (local + 1e-3).log_() + scarcity * (own + 1e-3).log_()
+    return logits.mul_(evidence.answered[:, None]).add_((posterior + 1e-6).log_()).softmax(dim=1)
 
 
 def _calibrated(posterior: Tensor, votes: Tensor) -> Tensor:
