@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bbda.ops.extension import compiled, kernels_for
+from bbda.ops.extension import compiled, has_cuda_kernels, kernels_for
 
 SumAcrossRanks = Callable[[Tensor], object]
 
@@ -65,6 +65,10 @@ def _forward(
         )
     if not 0 < temperature < math.inf:
         raise ValueError(f"The temperature must be positive and finite; got {temperature}.")
+    if similarities.is_cuda and not has_cuda_kernels():
+        gpu = similarities.device
+        loss, finish_on_cpu = _forward(similarities.cpu(), temperature, sum_across_ranks)
+        return loss.to(gpu), lambda upstream: finish_on_cpu(upstream.cpu()).to(gpu)
     rows, columns = shape
     kernels, device, stream = kernels_for(similarities)
     similarities = similarities.contiguous()

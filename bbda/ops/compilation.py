@@ -38,7 +38,7 @@ def compile_with_cuda(sources: Path) -> ModuleType:
     except (OSError, RuntimeError, ImportError) as error:
         raise BbdaError(
             "bbda was installed without its CUDA kernels and could not compile them. Put nvcc "
-            f"(from the CUDA toolkit) and ninja on PATH, or use --device cpu. The cause: {error}"
+            f"(from the CUDA toolkit) and ninja on PATH. The cause: {error}"
         ) from error
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import torch
 
 import bbda
-from bbda.errors import BbdaError
 from bbda.ops import extension, prototype_loss, reference, select_and_push
 
 _TOLERANCE = 1e-4
@@ -46,7 +45,9 @@ def check_kernels(device: torch.device) -> list[Check]:
     ):
         try:
             passed, detail = check(device, torch.Generator().manual_seed(0))
-        except (BbdaError, RuntimeError) as error:
+            if device.type == "cuda" and not extension.has_cuda_kernels():
+                detail += ", by the CPU kernel"
+        except RuntimeError as error:
             passed, detail = False, str(error)
         checks.append(Check(operator, str(device), passed, detail))
     return checks

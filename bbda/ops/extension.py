@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import logging
 from pathlib import Path
 from types import ModuleType
 
@@ -9,6 +10,8 @@ import torch  # before the extension, which then shares torch's OpenMP threads
 from torch import Tensor
 
 from bbda.errors import BbdaError, InputError
+
+logger = logging.getLogger(__name__)
 
 try:
     compiled = importlib.import_module("bbda.ops._kernels")
@@ -41,3 +44,14 @@ def cuda_kernels() -> ModuleType:
     from bbda.ops.compilation import compile_with_cuda
 
     return compile_with_cuda(sources).cuda
+
+
+@functools.cache
+def has_cuda_kernels() -> bool:
+    """Without them the operators take their small inputs to the CPU, and the GPU does the rest."""
+    try:
+        cuda_kernels()
+    except BbdaError as error:
+        logger.warning(f"Two operators run on the CPU, which slows training on the GPU. {error}")
+        return False
+    return True

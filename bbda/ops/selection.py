@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, float32, int32, int64
 
-from bbda.ops.extension import kernels_for
+from bbda.ops.extension import has_cuda_kernels, kernels_for
 
 _LONGEST_BUFFER = 2**24  # the CPU kernel counts in float32
 
@@ -56,6 +56,12 @@ def select_and_push(
             "contiguous int32 cursors (K,) and a float32 keep_rate (), on one device, with K > 0 "
             f"and 0 < h <= {_LONGEST_BUFFER}; got {given}."
         )
+    if losses.is_cuda and not has_cuda_kernels():
+        on_cpu = [tensor.cpu() for tensor in (losses, labels, buffers, cursors, keep_rate)]
+        keep = select_and_push(*on_cpu, check_labels=check_labels)
+        buffers.copy_(on_cpu[2])
+        cursors.copy_(on_cpu[3])
+        return keep.to(losses.device)
     kernels, device, stream = kernels_for(losses)
     if check_labels and batch:
         for label in map(int, labels.aminmax()):

@@ -1,6 +1,8 @@
 """One optimisation step: eager, or replayed from a CUDA graph."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -46,25 +48,48 @@ def make_step(objective: Objective, optimiser: Optimiser, world: World) -> Step:
 
 
 class _Captured:
-    """Runs a few steps eagerly, then replays one CUDA graph, which saves the launch overhead."""
+    """Runs a few steps eagerly, then replays one CUDA graph, which saves the launch overhead.
+
+    A step that waits for the GPU cannot be captured, and stays eager. Some backbones wait, and so
+    do the operators when they lack their CUDA kernels.
+    """
 
     def __init__(self, step: Step) -> None:
-        self._step, self._calls = step, 0
+        self._step, self._calls, self._waits = step, 0, False
         self._stream, self._graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
 
     def __call__(self, *arguments: Tensor) -> Tensor:
         self._calls += 1
         if self._calls <= _STEPS_BEFORE_CAPTURE:
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                diagnostics = self._step(*arguments)
-            torch.cuda.current_stream().wait_stream(self._stream)
-            return diagnostics
+            return self._warm_up(arguments)
+        if self._waits:
+            return self._step(*arguments)
         if self._calls == _STEPS_BEFORE_CAPTURE + 1:
             self._inputs = [argument.clone() for argument in arguments]
-            with torch.cuda.graph(self._graph, stream=self._stream):
+            # In the default mode, any other thread that used the GPU would break the capture.
+            with torch.cuda.graph(self._graph, None, self._stream, "thread_local"):
                 self._diagnostics = self._step(*self._inputs)
         for static, argument in zip(self._inputs, arguments, strict=True):
             static.copy_(argument)
         self._graph.replay()
         return self._diagnostics
+
+    def _warm_up(self, arguments: tuple[Tensor, ...]) -> Tensor:
+        """The last call decides whether the step waits, since the first also sets things up."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream), _warning_of_waits() as caught:
+            diagnostics = self._step(*arguments)
+        torch.cuda.current_stream().wait_stream(self._stream)
+        self._waits = any("called a synchronizing" in str(each.message) for each in caught)
+        return diagnostics
+
+
+@contextmanager
+def _warning_of_waits() -> Iterator[list[warnings.WarningMessage]]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield caught
+        finally:
+            torch.cuda.set_sync_debug_mode(before)

@@ -3,9 +3,11 @@
 import pytest
 import torch
 
-from bbda.ops import prototype_loss, select_and_push
+from bbda.ops import extension, prototype_loss, select_and_push
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.skipif(
+    not (torch.cuda.is_available() and extension.has_cuda_kernels()), reason="needs a GPU and nvcc"
+)
 
 
 def make_inputs(seed):

@@ -12,6 +12,7 @@ from bbda.methods.recipes import schedule_for
 from bbda.methods.target import Target
 from bbda.models.encoder import create_encoder
 from bbda.models.strokes import stroke_features
+from bbda.ops import assignment, selection
 from bbda.settings.adaptation import IterLNLSettings, UniversalSettings
 from bbda.training import steps
 from bbda.training.checkpoints import Checkpoint
@@ -92,6 +93,16 @@ def test_a_captured_cuda_step_equals_an_eager_one(monkeypatch, method):
     monkeypatch.setattr(steps, "_Captured", lambda step: step)
     eager, *_ = train(method, "head", "cuda:0", recipe="paper")
     torch.testing.assert_close(captured.state_dict(), eager.state_dict(), atol=1e-3, rtol=1e-3)
+
+
+@needs_gpu
+@pytest.mark.parametrize("method", METHODS)
+def test_a_gpu_without_cuda_kernels_trains_the_same_model(monkeypatch, method):
+    expected, *_ = train(method, "head", "cuda:0", recipe="paper")
+    for operator in (assignment, selection):
+        monkeypatch.setattr(operator, "has_cuda_kernels", lambda: False)
+    student, *_ = train(method, "head", "cuda:0", recipe="paper")
+    torch.testing.assert_close(student.state_dict(), expected.state_dict(), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("device", DEVICES)
