@@ -127,7 +127,10 @@ class FullStudent(Student):
         super().__init__()
         self.encoder = encoder.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         if world.size > 1 and world.device.type == "cuda":
-            nn.SyncBatchNorm.convert_sync_batchnorm(self.encoder)
+            # torch's own converter would drop the activation that many timm norms hold.
+            from timm.layers import convert_sync_batchnorm
+
+            convert_sync_batchnorm(self.encoder)
         self.head, self.pixels, self.style, self.world = head, pixels, style, world
         self.image_count = len(pixels)
         self._backbone = self.trained[0]
