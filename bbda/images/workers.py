@@ -23,7 +23,8 @@ from bbda.images.decoding import UnreadableImage
 from bbda.images.formats import access_problem
 from bbda.images.preprocessing import Preprocessing
 
-_PIPE_BYTES = 2**18
+# Linux refuses a user more than 64 MiB of pipes, and eight ranks open 256 of them.
+_PIPE_BYTES = 2**17
 
 
 class Failure(NamedTuple):
