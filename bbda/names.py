@@ -1,4 +1,4 @@
-"""Class names: how spellings are matched, and how equal names are kept apart."""
+"""Class names: matching their spellings, keeping equal ones apart, and naming them in messages."""
 
 import difflib
 import re
@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 UNKNOWN = "unknown"
 """The label of an image that belongs to none of the source's classes."""
 
+_NAMES_SHOWN = 8
 _SEPARATORS = re.compile(r"(?<=\w)[\s_\-]+(?=\w)")
 
 
@@ -42,6 +43,12 @@ def suggestion(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """` Did you mean 'x'?` for the closest choice, or nothing when none is close."""
     close = difflib.get_close_matches(name, list(choices), n=1, cutoff=cutoff)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def some_of(names: Sequence[str]) -> str:
+    """The first few names, for a message. They are quoted, since a name may hold a comma."""
+    rest = len(names) - _NAMES_SHOWN
+    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 class ClassIndex:

@@ -10,8 +10,6 @@ from platformdirs import user_cache_path
 
 from bbda.errors import InputError
 
-PARTIAL_SUFFIX = ".partial"
-
 
 def user_path(path: str | Path) -> Path:
     """A path that the user gave, with `~` expanded as a shell would."""
@@ -28,11 +26,16 @@ def default_cache_dir() -> Path:
     return user_path(os.environ.get("BBDA_CACHE_DIR") or user_cache_path("bbda"))
 
 
+def scratch_beside(path: Path) -> Path:
+    """A new hidden name on the same file system, from which a rename to `path` is atomic."""
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path to write; on success it atomically becomes `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    scratch = scratch_beside(path)
     try:
         yield scratch
         with scratch.open("r+b") as written:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from bbda.evaluation.geometry import nearest_neighbours, sample_rows, unit_rows
-from bbda.evaluation.labels import some_of
+from bbda.names import some_of
 from bbda.predictions import Predictions
 
 _MIN_IMAGES = 20  # below this, shares are too noisy to warn about

@@ -1,4 +1,7 @@
-"""Neighbours, a 2-D layout and clusters of a bounded sample of features, for checks and plots."""
+"""Neighbours, a 2-D layout and clusters of a bounded sample of features, for checks and plots.
+
+It is plain NumPy, so that `eval` and `report` load neither torch nor FAISS.
+"""
 
 import numpy as np
 

@@ -12,7 +12,7 @@ import numpy as np
 from bbda.errors import InputError
 from bbda.evaluation.label_files import LabelFile, read_label_file
 from bbda.images import ImageSet
-from bbda.names import UNKNOWN, ClassIndex, spelling_key, suggestion, written_labels
+from bbda.names import UNKNOWN, ClassIndex, some_of, spelling_key, suggestion, written_labels
 from bbda.tables import path_key
 
 logger = logging.getLogger(__name__)
@@ -22,8 +22,7 @@ NONE_OF_THESE = "(none of these)"
 """The review page's label for an image of no class. Unlike `unknown`, it is never a class."""
 
 _WHOLE_NUMBER = re.compile(r"0*([0-9]+)(?:[.,]0+)?")
-_NAMES_SHOWN = 12
-_HINTS_SHOWN = 3
+_HINTS_SOUGHT, _HINTS_SHOWN = 120, 3
 
 
 class NoClassFolders(InputError):
@@ -75,13 +74,6 @@ def folder_labels(paths: Sequence[str], classes: Sequence[str] = ()) -> dict[str
 
     best = max(levels, key=fit)
     return {path: best[at] for path, at in zip(paths, folders, strict=True) if at in best}
-
-
-def class_indices(
-    file: str | Path | None, paths: Sequence[str], classes: Sequence[str], root: Path | None = None
-) -> np.ndarray:
-    """The `class_indices` of `read_truth`."""
-    return read_truth(file, paths, classes, root).class_indices
 
 
 def read_truth(
@@ -201,15 +193,9 @@ def _unusable_labels(
 
 def _report_strangers(strangers: list[str], classes: Sequence[str]) -> None:
     logger.info("Counted as unknown, since they are no source class: %s.", some_of(strangers))
-    hints = {name: suggestion(name, classes, cutoff=0.8) for name in strangers[: 10 * _NAMES_SHOWN]}
+    hints = {name: suggestion(name, classes, cutoff=0.8) for name in strangers[:_HINTS_SOUGHT]}
     close = [name for name in hints if hints[name]]
     for name in close[:_HINTS_SHOWN]:
         logger.warning("The label %r is counted as unknown.%s", name, hints[name])
     if rest := close[_HINTS_SHOWN:]:
         logger.warning("So are more labels that are close to a class: %s.", some_of(rest))
-
-
-def some_of(names: Sequence[str]) -> str:
-    """The first few names, for a message."""
-    rest = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -74,12 +74,8 @@ def _load(image: Image.Image, min_side: int | None) -> Image.Image:
 def _upright_transpose(image: Image.Image) -> Image.Transpose | None:
     try:
         return _UPRIGHT_BY_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except (
-        SyntaxError,
-        ValueError,
-        struct.error,
-    ):  # damaged metadata; viewers still show the pixels
-        return None
+    except (SyntaxError, ValueError, struct.error):
+        return None  # damaged metadata; viewers still show the pixels
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from bbda.methods.evidence import Evidence, balance, effective_class_count
 from bbda.methods.graph import Neighbourhoods, kappa
-from bbda.models.heads import principal_features
+from bbda.models.projection import principal_features
 
 _LEAST_SIZE, _MOST_SIZE = 128, 256
 _RIDGE = 0.3

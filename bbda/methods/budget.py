@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from bbda.methods.search import k_means
-from bbda.models.heads import principal_features
+from bbda.models.projection import principal_features
 
 _FEATURE_SIZE = 128
 _MOST_ROWS_AT_ONCE = 4096

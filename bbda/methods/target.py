@@ -8,15 +8,15 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
+from bbda.models.augment import MAX_GLYPH_SIZE
 from bbda.models.encoder import Encoder
-from bbda.models.heads import Head, HeadShape, Projection
+from bbda.models.heads import Head, HeadShape
+from bbda.models.projection import Projection
 from bbda.training.schedule import Schedule
 from bbda.training.students import FullStudent, HeadStudent, Pixels, Student
 from bbda.training.world import World
 
 Regime = Literal["head", "fine-tune", "scratch"]
-
-_LARGEST_GLYPH = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ class Target:
             for module in encoder.modules():
                 getattr(module, "reset_parameters", lambda: None)()
         style = schedule.augmentation
-        if style == "photo" and encoder.preprocessing.size <= _LARGEST_GLYPH:
+        if style == "photo" and encoder.preprocessing.size <= MAX_GLYPH_SIZE:
             style = "glyph"
         return FullStudent(encoder, head, self.pixels, style, self.world)
 

@@ -14,6 +14,8 @@ from torch.nn import functional
 Style = Literal["photo", "glyph", "none"]
 
 RANDOMS_PER_IMAGE = 5
+MAX_GLYPH_SIZE = 32
+"""Inputs of up to this many pixels are taken for characters, not photos."""
 
 # torchvision's RandomResizedCrop, which the papers use.
 _MIN_CROP_AREA = 0.08

@@ -1,6 +1,5 @@
 """Embedding a set of images, each image once: features are cached by content."""
 
-import hashlib
 from contextlib import closing
 from pathlib import Path
 
@@ -14,8 +13,7 @@ from bbda.images.batches import BatchDecoder
 from bbda.models.devices import compute_dtype
 from bbda.models.embedder import Embedder
 from bbda.models.encoder import Encoder
-
-__all__ = ["Embedder", "embed"]
+from bbda.models.weights import weights_digest
 
 _MIN_BATCH, _MAX_BATCH = 4, 256
 
@@ -53,8 +51,5 @@ def embed(
 
 def _identity(encoder: Encoder, device: torch.device) -> tuple[object, ...]:
     """Everything besides the image that its features depend on."""
-    weights = hashlib.sha256()
-    for weight in encoder.state_dict().values():
-        weights.update(weight.cpu().flatten().view(torch.uint8).numpy().data)
     precision = (device.type, compute_dtype(device))
-    return encoder.backbone, weights.hexdigest(), encoder.preprocessing, precision
+    return encoder.backbone, weights_digest(encoder), encoder.preprocessing, precision

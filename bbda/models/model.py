@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from bbda.errors import InputError
 from bbda.images import ImageSet, Preprocessing
 from bbda.models.devices import resolve_device
-from bbda.models.embedding import Embedder, embed
+from bbda.models.embedder import Embedder
+from bbda.models.embedding import embed
 from bbda.models.encoder import Encoder, restore_encoder
 from bbda.models.heads import Head, HeadShape
 from bbda.models.inputs import check_made_by, drop_failures, open_inputs

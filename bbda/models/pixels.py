@@ -8,7 +8,6 @@ import errno
 import hashlib
 import os
 import struct
-import tempfile
 import zlib
 from collections import Counter
 from contextlib import closing, suppress
@@ -23,28 +22,25 @@ from bbda.caches import Store
 from bbda.errors import BbdaError
 from bbda.images import ImageSet, Preprocessing
 from bbda.images.batches import BatchDecoder
+from bbda.models.augment import MAX_GLYPH_SIZE
 
 # Photos are kept a little larger than the input, as in "resize to 256, crop 224".
 _PHOTO_MARGIN = 256 / 224
-_MAX_GLYPH_SIZE = 32
 _IMAGES_PER_TASK = 32
 _PLACE = struct.Struct("<I16sQ")  # checksum, the array file's id, row
 
 
 def load_pixels(
-    images: ImageSet, preprocessing: Preprocessing, cache_dir: Path | None
+    images: ImageSet, preprocessing: Preprocessing, cache_dir: Path
 ) -> tuple[np.ndarray, dict[int, str]]:
     """Memory-mapped uint8 (len(images), T, T, 3), and the reason for each image that failed.
 
     The rows of failed images are black. Writes to the array never reach the cache.
     """
     size = preprocessing.size
-    side = size if size <= _MAX_GLYPH_SIZE else round(size * _PHOTO_MARGIN)
-    if cache_dir is None:
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            return load_pixels(images, preprocessing, Path(scratch))
+    side = size if size <= MAX_GLYPH_SIZE else round(size * _PHOTO_MARGIN)
     decoder = BatchDecoder(images, replace(preprocessing, size=side), cache_dir)
-    array = _ArrayFile(images, side, Path(cache_dir))
+    array = _ArrayFile(images, side, cache_dir)
     try:
         array.folder.mkdir(parents=True, exist_ok=True)
         # Ranks and other runs on the same images wait here, and then find the work done.

@@ -1,10 +1,12 @@
-"""Loading a backbone's weights from a file."""
+"""A network's weights: loading them from a file, and naming them by a hash."""
 
+import hashlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -33,6 +35,13 @@ class skipping_random_init(TorchFunctionMode):
                 tensor.detach().zero_()
                 return tensor
         return func(*args, **(kwargs or {}))
+
+
+def weights_digest(network: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for weight in network.state_dict().values():
+        digest.update(weight.cpu().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def load_local_weights(network: nn.Module, file: Path, backbone: str) -> None:

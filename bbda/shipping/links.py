@@ -1,7 +1,6 @@
 """Predictions as class folders of links, the layout that other training tools read."""
 
 import os
-import secrets
 import shutil
 from collections import Counter
 from collections.abc import Iterable
@@ -10,7 +9,7 @@ from urllib.parse import quote
 
 from bbda.errors import InputError
 from bbda.predictions import Predictions
-from bbda.storage import PARTIAL_SUFFIX
+from bbda.storage import scratch_beside
 
 _UNSAFE_CHARACTERS = {code: quote(chr(code), safe="") for code in (*range(32), *b'/\\:*?"<>|')}
 _MAX_STEM_BYTES = 200
@@ -33,7 +32,7 @@ def write_class_folders(predictions: Predictions, image_root: Path, out: Path) -
     folders = _file_names(predictions.label_names[:-1], keep_suffix=False)
     names = _file_names((path.replace("/", "_") for path in predictions.paths), keep_suffix=True)
     labels = predictions.class_indices.tolist()
-    scratch = out.with_name(f".{out.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    scratch = scratch_beside(out)
     try:
         for label in set(labels):
             (scratch / folders[label]).mkdir(parents=True)

@@ -46,7 +46,9 @@ def export(
     adapted on embeddings. The outputs are `scores` (n, K) and `unknown_score` (n,).
     """
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
-        raise InputError('ONNX export needs an extra. In bbda\'s folder: pip install ".[onnx]"')
+        raise InputError(
+            "ONNX export needs more packages: pip install onnx onnxruntime onnxscript."
+        )
     run = open_run(run)
     file = run.folder / _ONNX_FILE if out is None else user_path(out)
     refuse_overwrite(file, force or out is None)
@@ -73,7 +75,7 @@ def export(
     assert program is not None
     program.model.metadata_props.update(_metadata(model))
     for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with the paths of this machine
+        node.metadata_props.clear()  # stack traces, which hold the user's paths
     with replacing(file) as scratch:
         scratch.write_bytes(program.model_proto.SerializeToString())
         difference = _largest_difference(scratch, network, name, inputs)

@@ -17,6 +17,7 @@ from bbda.images import UnreadableImage
 from bbda.images.formats import readable_formats
 from bbda.images.threads import core_count
 from bbda.models.model import Model
+from bbda.models.weights import weights_digest
 from bbda.predictions import Predictions
 
 # The second batch keeps the cores busy while the first one's last images finish.
@@ -120,8 +121,5 @@ def _pixel_count(file: bytes) -> int:
 
 def _version(model: Model, unknown_threshold: float | None) -> str:
     """A name for everything that the answers depend on."""
-    described = [model.classes, unknown_threshold, model.describe_encoder()]
-    digest = hashlib.sha256(json.dumps(described).encode())
-    for weight in model.state_dict().values():
-        digest.update(weight.cpu().contiguous().flatten().view(torch.uint8).numpy())
-    return digest.hexdigest()[:16]
+    described = [model.classes, unknown_threshold, model.describe_encoder(), weights_digest(model)]
+    return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16]

@@ -59,7 +59,7 @@ def serving(model: Model | Run | str | Path | None = None, **options: Any) -> It
     """Serve from a background thread, by default on a free loopback port, and yield the URL."""
     settings = ServeSettings.from_options({"port": 0, **options})
     if not isinstance(model, Model):
-        model = load(model.folder if isinstance(model, Run) else model, settings.device)
+        model = load(model, settings.device)
     runner = web.AppRunner(
         _application(model, settings), access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS
     )

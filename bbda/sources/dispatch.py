@@ -15,13 +15,12 @@ from bbda.errors import SourceError
 from bbda.images import UnreadableImage
 from bbda.settings.querying import QuerySettings
 from bbda.sources.cache import Entry
-from bbda.sources.failures import Failure, Kind
+from bbda.sources.failures import OUTAGES, Failure, Kind
 from bbda.sources.limiter import Limiter
 from bbda.sources.scores import Scores
 
 logger = logging.getLogger(__name__)
 
-_OUTAGES = (Kind.THROTTLED, Kind.UNREACHABLE, Kind.UNAVAILABLE)
 _LONGEST_RETRY_AFTER_SECONDS = 900
 _SETBACKS_FOR_A_WRONG_ADDRESS = 5
 _MAX_HALVINGS = 6
@@ -184,7 +183,7 @@ class Dispatcher:
             self._give_up(str(failure))
         elif (failure.retry_after or 0) > _LONGEST_RETRY_AFTER_SECONDS:
             self._give_up(f"{failure}. It asks for a wait of {failure.retry_after:,.0f} s")
-        elif failure.kind in _OUTAGES:
+        elif failure.kind in OUTAGES:
             self._note_outage(job, failure, started)
         elif failure.kind is not Kind.TOO_LARGE and not (job.failures or job.failed_before):
             self._failures_in_a_row += 1

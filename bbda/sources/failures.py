@@ -20,6 +20,9 @@ class Kind(Enum):
     MALFORMED = auto()  # split the batch, then try the image again
 
 
+OUTAGES = (Kind.THROTTLED, Kind.UNREACHABLE, Kind.UNAVAILABLE)
+
+
 class Failure(Exception):
     def __init__(self, kind: Kind, message: str, retry_after: float | None = None) -> None:
         super().__init__(message)

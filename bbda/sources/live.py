@@ -14,13 +14,13 @@ import numpy as np
 from bbda import progress
 from bbda.errors import InputError, SourceError
 from bbda.images import ImageSet
+from bbda.names import some_of
 from bbda.settings.querying import QuerySettings
 from bbda.sources.cache import AnswerCache, Entry
 from bbda.sources.dispatch import Caller, Dispatcher, Job
 from bbda.sources.scores import ScoreTable, is_vector
 from bbda.sources.shapes import ABSTAINED
 from bbda.sources.source import Collected, Source
-from bbda.sources.vocabulary import some
 
 logger = logging.getLogger(__name__)
 
@@ -106,9 +106,10 @@ class LiveSource(Source):
         if any(by_version) and (current := self._current_version):
             if current not in by_version and current not in self._announced:
                 self._announced.add(current)
+                earlier = [version or "unnamed" for version in by_version]
                 logger.warning(
                     f"The model behind {self.name} is now version {current}, so the cached answers "
-                    f"of {some([version or 'unnamed' for version in by_version])} are not used."
+                    f"of {some_of(earlier)} are not used."
                 )
             return by_version.get(current, {}), failed
         if len(by_version) > 1:
@@ -162,8 +163,8 @@ class LiveSource(Source):
         newest = next(version for version in reversed(versions) if version)
         return SourceError(
             f"The model behind {self.name} has changed: its answers are from the versions "
-            f"{some(names)}, which must not be mixed. All are kept. Choose one, for example with "
-            f"--model-version {newest}."
+            f"{some_of(names)}, which must not be mixed. All are kept. Choose one, for example "
+            f"with --model-version {newest}."
         )
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from bbda.sources.description import Description
 from bbda.sources.encoding import Body
-from bbda.sources.failures import Failure, Kind
+from bbda.sources.failures import OUTAGES, Failure, Kind
 from bbda.sources.shapes import NotAnAnswer
 from bbda.sources.transport import Connection
 from bbda.sources.uploads import Upload
@@ -92,7 +92,7 @@ async def _get(connection: Connection, path: str) -> dict[str, Any]:
     try:
         response = await connection.send(None, {}, connection.url.with_path(path, keep_query=True))
     except Failure as failure:
-        if failure.kind in (Kind.THROTTLED, Kind.UNREACHABLE, Kind.UNAVAILABLE):
+        if failure.kind in OUTAGES:
             raise
         return {}  # a gateway may pass only /infer, and a wrong key shows there too
     with suppress(ValueError):

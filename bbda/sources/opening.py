@@ -18,8 +18,9 @@ SourceSpec = str | Path | Callable[..., Any]
 _URL = re.compile(r"https?://", re.IGNORECASE)
 
 
-def open_sources(specs: Sequence[SourceSpec], settings: QuerySettings) -> list[Source]:
+def open_sources(named: SourceSpec | Sequence[SourceSpec], settings: QuerySettings) -> list[Source]:
     """Check each source's description, files and keys, so that a mistake costs nothing."""
+    specs: Any = named if isinstance(named, list | tuple) else [named]
     if not specs:
         raise InputError("Name a black box with --source-api.")
     key_hosts: dict[str, str] = {}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bbda.errors import InputError
-from bbda.names import ClassIndex, keep_apart, spelling_key, suggestion
+from bbda.names import ClassIndex, keep_apart, some_of, spelling_key, suggestion
 from bbda.settings.querying import QuerySettings
 from bbda.sources.class_files import read_class_list, read_class_map
 from bbda.sources.scores import ID_SEPARATOR
@@ -66,7 +66,7 @@ class Vocabulary:
                 class_of_label[position] = found[0]
         if not is_whole and (twins := [name for name in names if spellings[name] > 1]):
             logger.warning(
-                f"The labels {some(sorted(twins, key=spelling_key))} differ only in spelling. "
+                f"The labels {some_of(sorted(twins, key=spelling_key))} differ only in spelling. "
                 "Unless --classes or --class-map joins them, they are separate classes."
             )
         self._check_reached(classes, class_of_label, names, is_whole)
@@ -103,10 +103,10 @@ class Vocabulary:
         if missing:
             label = next((key for key, name in self.mapping.items() if name == missing[0]), None)
             hint = suggestion(label or missing[0], dropped, cutoff=0.8)
-            problem = f"No answer names {some(missing)}.{hint}"
+            problem = f"No answer names {some_of(missing)}.{hint}"
             if len(missing) == len(classes) or (is_whole and hint):
                 raise InputError(
-                    f"{problem} The black box's labels are {some(sorted(names))}. "
+                    f"{problem} The black box's labels are {some_of(sorted(names))}. "
                     "Correct --classes, or translate labels with --class-map."
                 )
             logger.warning(problem)
@@ -118,9 +118,3 @@ def natural_order(name: str) -> tuple[list[tuple[str, int, str]], str]:
     """A sort key under which 2 comes before 10."""
     runs = re.findall(r"(\D*)(\d*)", name)
     return [(text, len(number), number) for text, number in runs], name
-
-
-def some(names: Sequence[str], limit: int = 5) -> str:
-    """The first few names, for a message."""
-    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(map(repr, names[:limit])) + more

@@ -61,8 +61,7 @@ def adapt_with(
     out: str | Path | None = None,
 ) -> runs.Run:
     """`adapt`, given its options as settings. The run does not become the latest."""
-    specs: Any = source_api if isinstance(source_api, list | tuple) else [source_api]
-    sources = open_sources(specs, settings)
+    sources = open_sources(source_api, settings)
     validation_file = settings.validation_labels if isinstance(settings, IterLNLSettings) else None
 
     with starting(settings.method, settings, target_dir, out) as job:

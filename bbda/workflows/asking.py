@@ -14,6 +14,8 @@ from bbda.images import ImageSet
 from bbda.sources import Answers, Source
 from bbda.training.world import World, json_tensor, json_value
 
+_ARRAYS = ("answered", "seen", "distributions")
+
 
 @contextmanager
 def asking(
@@ -57,7 +59,7 @@ def rows_of(answers: Answers, rows: np.ndarray) -> Answers:
     """The answers about the sorted, distinct `rows`."""
     if len(rows) == len(answers.answered):
         return answers
-    kept = {name: getattr(answers, name)[rows] for name in ("answered", "seen", "distributions")}
+    kept = {name: getattr(answers, name)[rows] for name in _ARRAYS}
     return replace(answers, **kept, failures={})
 
 
@@ -67,17 +69,13 @@ def from_leader(answers: list[Answers], world: World) -> list[Answers]:
         return answers
     sent = {"facts": json_tensor([(a.classes, a.label_only, a.description) for a in answers])}
     for index, source in enumerate(answers):
-        for name in ("answered", "seen", "distributions"):
+        for name in _ARRAYS:
             sent[f"{name}{index}"] = torch.from_numpy(getattr(source, name))
     received = world.broadcast(sent)
-    return [
-        Answers(
-            tuple(classes),
-            received[f"answered{index}"].numpy(),
-            received[f"seen{index}"].numpy(),
-            label_only,
-            description,
-            received[f"distributions{index}"].numpy(),
+    shared = []
+    for index, (classes, label_only, description) in enumerate(json_value(received["facts"])):
+        answered, seen, distributions = (received[f"{name}{index}"].numpy() for name in _ARRAYS)
+        shared.append(
+            Answers(tuple(classes), answered, seen, label_only, description, distributions)
         )
-        for index, (classes, label_only, description) in enumerate(json_value(received["facts"]))
-    ]
+    return shared

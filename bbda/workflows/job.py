@@ -16,7 +16,7 @@ from torch import Tensor
 
 import bbda
 from bbda.errors import InputError
-from bbda.evaluation.labels import UNLABELLED, class_indices
+from bbda.evaluation.labels import UNLABELLED, read_truth
 from bbda.methods.target import Target
 from bbda.models.embedding import embed
 from bbda.models.encoder import Encoder, create_encoder
@@ -111,7 +111,7 @@ class Job:
     def labels(self, file: str | Path | None, classes: list[str]) -> np.ndarray:
         """(len(images),) each image's class by `file` or its folder, or UNLABELLED."""
         images = self.images
-        by_path = class_indices(file, images.paths, classes, images.root)
+        by_path = read_truth(file, images.paths, classes, images.root).class_indices
         labels = np.full(len(images), UNLABELLED)
         np.maximum.at(labels, images.rows, by_path)
         is_disputed = (by_path != UNLABELLED) & (by_path != labels[images.rows])

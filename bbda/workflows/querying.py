@@ -18,7 +18,6 @@ from bbda.storage import default_cache_dir, refuse_overwrite, user_path
 
 logger = logging.getLogger(__name__)
 
-PROBE_IMAGES = 5
 _EXAMPLE_CLASSES = 3
 
 
@@ -64,7 +63,7 @@ def query(
     source_api: SourceSpec | Sequence[SourceSpec],
     target_dir: str | Path,
     *,
-    probe: int = PROBE_IMAGES,
+    probe: int = 5,
     fill: bool = False,
     out: str | Path | None = None,
     price: float | None = None,
@@ -81,15 +80,14 @@ def query(
         options: The fields of `QuerySettings`.
     """
     settings = QuerySettings.from_options(options)
-    specs: Any = source_api if isinstance(source_api, list | tuple) else [source_api]
     if not (probe >= 0 and 0 <= (price or 0) < math.inf):
         raise InputError("--probe and --price must be 0 or more.")
+    sources = open_sources(source_api, settings)
     file = None if out is None else user_path(out)
     if file:
         refuse_overwrite(file, force)
-        if len(specs) > 1:
+        if len(sources) > 1:
             raise InputError("--out holds one source's answers. Export one source at a time.")
-    sources = open_sources(specs, settings)
     images = scan(user_path(target_dir), settings.cache_dir or default_cache_dir())
 
     reports = []

@@ -20,8 +20,8 @@ from bbda.errors import BbdaError, InputError
 from bbda.evaluation.checks import label_free_checks
 from bbda.evaluation.report import write_report
 from bbda.images import ImageSet
-from bbda.models.heads import principal_features
 from bbda.models.model import Model
+from bbda.models.projection import principal_features
 from bbda.predictions import Predictions
 from bbda.tables import path_cell, text_cell, write_table
 

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from bbda.errors import InputError
-from bbda.evaluation.labels import NONE_OF_THESE, UNLABELLED, folder_labels, read_labels, some_of
+from bbda.evaluation.labels import NONE_OF_THESE, UNLABELLED, folder_labels, read_labels
 from bbda.images import ImageSet
 from bbda.methods import supervised
 from bbda.methods.recipes import schedule_for
-from bbda.names import spelling_key
+from bbda.names import some_of, spelling_key
 from bbda.predictions import UNANSWERED, Predictions
 from bbda.runs import Run
 from bbda.settings.training import TrainingSettings

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from bbda import InputError
-from bbda.evaluation.labels import class_indices, folder_labels, read_labels
+from bbda.evaluation.labels import folder_labels, read_labels, read_truth
 
 CLASSES = ["mug", "back_pack", "café, large"]
 PATHS = ["a/1 b.jpg", "a/é.jpg", "=c.jpg"]
@@ -16,7 +16,7 @@ def join(tmp_path):
     def joined(text, paths=PATHS, classes=CLASSES):
         file = tmp_path / "labels.csv"
         file.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return class_indices(file, paths, classes, Path("/data")).tolist()
+        return read_truth(file, paths, classes, Path("/data")).class_indices.tolist()
 
     return joined
 

@@ -23,7 +23,7 @@ def randoms(count):
 def test_plain_views_agree_with_prediction(tmp_path, size, device):
     images = scan(write(tmp_path, {"a.jpg": encoded(picture(size=(700, 400)), "JPEG")}))
     preprocessing = Preprocessing(size=size)
-    pixels = torch.from_numpy(load_pixels(images, preprocessing, None)[0]).to(device)
+    pixels = torch.from_numpy(load_pixels(images, preprocessing, tmp_path / "cache")[0]).to(device)
     views = plain_views(pixels, size)
     assert np.abs(views[0].cpu().numpy() - preprocessing.pixels(images.file(0))).mean() < 1
     assert torch.equal(random_views(pixels, size, randoms(1).to(device), "none"), views)

@@ -19,7 +19,7 @@ def expected(images, side=64):
 @pytest.mark.parametrize(("size", "side"), [(28, 28), (224, 256)])
 def test_photos_get_a_margin_and_glyphs_none(tmp_path, size, side):
     images = scan(folder_of(tmp_path, range(3)))
-    pixels, failures = load_pixels(images, Preprocessing(size=size), None)
+    pixels, failures = load_pixels(images, Preprocessing(size=size), tmp_path / "cache")
     assert isinstance(pixels, np.memmap)
     assert not failures
     np.testing.assert_array_equal(pixels, expected(images, side))

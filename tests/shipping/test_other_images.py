@@ -41,7 +41,7 @@ def test_a_source_is_asked_about_the_labelled_images_only(run, data, tmp_path):
     labels = write_labels(tmp_path / "labels.csv", ["red/0.png", "grey/0.png"])
     evaluation = bbda.evaluate(run, data, labels, source_api=source)
     assert len(asked) == 2 and evaluation.source.h_score == 1
-    with pytest.raises(bbda.InputError, match="classes that the run lacks: cat"):
+    with pytest.raises(bbda.InputError, match="classes that the run lacks: 'cat'"):
         bbda.evaluate(run, data, labels, source_api=lambda image: {"red": 0.2, "cat": 0.8})
 
 

@@ -108,7 +108,7 @@ def test_train_source_learns_from_no_disputed_or_empty_class(cli, target, backbo
 
     Path("data/broken").mkdir()
     Path("data/broken/text.png").write_text("no image")
-    assert_refused(cli(*command), "No image of broken")
+    assert_refused(cli(*command), "No image of 'broken'")
     assert_refused(cli("train-source", "data/ring", *backbone), "fewer than two classes")
 
 
