@@ -266,7 +266,16 @@ def digits(data: Data, recipe: str = "default") -> list[Row]:
     return _each("iterlnl", data.digits, (96.7, 97.4), options=options, recipes=[recipe])
 
 
+def short_paper_digits(data: Data) -> list[Row]:
+    """The paper recipe cut from 50 rounds of about 5,000 steps to 20 of about 900, for a CPU."""
+    return [
+        replace(row, options=row.options | {"rounds": 20, "epochs": epochs})
+        for row, epochs in zip(digits(data, "paper"), (1, 8), strict=True)
+    ]
+
+
 def fine_tuning(data: Data) -> list[Row]:
+    task = data.cartoons[0]
     return [
         Row(
             f"{task.name}, --tune {tune}",
@@ -274,7 +283,6 @@ def fine_tuning(data: Data) -> list[Row]:
             [task],
             {"tune": "full"} if tune == "full" else {},
         )
-        for task in (data.cartoons[0], data.closed[4])
         for tune in ("head", "full")
     ]
 
@@ -303,5 +311,5 @@ QUICK: dict[str, Callable[[Data], list[Row]]] = {
 """Head training on embeddings: seconds a run."""
 
 SLOW: dict[str, Callable[[Data], list[Row]]] = {
-    suite.__name__: suite for suite in (digits, fine_tuning, papers)
+    suite.__name__: suite for suite in (digits, short_paper_digits, fine_tuning, papers)
 }
