@@ -1,9 +1,8 @@
 """The processes that train together under `torchrun`; without it, a world of one."""
 
+import atexit
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -80,8 +79,7 @@ def json_value(tensor: Tensor) -> Any:
     return json.loads(tensor.numpy().tobytes())
 
 
-@contextmanager
-def joining(device_name: str) -> Iterator[World]:
+def join_world(device_name: str) -> World:
     """Join the process group that `torchrun` describes in the environment, if there is one."""
     device = resolve_device(device_name)
     is_launched = int(os.environ.get("WORLD_SIZE", "1")) > 1 and "MASTER_ADDR" in os.environ
@@ -90,14 +88,16 @@ def joining(device_name: str) -> Iterator[World]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not is_launched:
-        yield World(device)
-        return
-    is_ours = not distributed.is_initialized()
-    if is_ours:
+        return World(device)
+    if not distributed.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(backend, timeout=_PATIENCE)
-    try:
-        yield World(device, distributed.get_rank(), distributed.get_world_size())
-    finally:
-        if is_ours:
-            distributed.destroy_process_group()
+        # It serves later runs too: a second group would find the first one's addresses still in
+        # torchrun's store, and fail or hang.
+        atexit.register(_leave)
+    return World(device, distributed.get_rank(), distributed.get_world_size())
+
+
+def _leave() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()

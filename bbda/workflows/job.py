@@ -32,7 +32,7 @@ from bbda.storage import default_cache_dir, user_path
 from bbda.training.checkpoints import Checkpoint
 from bbda.training.loop import Trainer
 from bbda.training.students import Pixels, Student
-from bbda.training.world import World, joining, json_tensor, json_value
+from bbda.training.world import World, join_world, json_tensor, json_value
 from bbda.workflows.memory import explaining_lack_of_memory
 from bbda.workflows.run_folder import RunFolder, claiming
 
@@ -194,7 +194,7 @@ def starting(
     images_dir = user_path(images_dir)
     with ExitStack() as stack:
         stack.enter_context(explaining_lack_of_memory(_LESS_MEMORY))
-        world = stack.enter_context(joining(settings.device))
+        world = join_world(settings.device)
         # The caller's random state and gradient mode are theirs.
         stack.enter_context(
             torch.random.fork_rng([world.device] if world.device.type == "cuda" else [])
