@@ -36,7 +36,10 @@ REPORT_FILE = "report.html"
 SOURCE_UNKNOWN_THRESHOLD = 0.5
 """SO++, eq. 1 of UB²DA: unknown where entropy > log(K) / 2. The score is entropy / log(K)."""
 
-_REQUIRED_KEYS = {"finished_at", "classes", "unknown_threshold", "target_dir", "sources", "counts"}
+_REQUIRED_KEYS = {
+    *("finished_at", "settings", "classes", "unknown_threshold", "backbone", "target_dir"),
+    *("sources", "counts", "checks", "history"),
+}
 _SCORES = ("best_class", "class_probability", "unknown_score")
 
 

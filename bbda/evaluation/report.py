@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from bbda.evaluation import charts
-from bbda.evaluation.checks import label_free_checks
 from bbda.evaluation.comparison import compare
 from bbda.evaluation.disagreements import Disagreements
 from bbda.evaluation.geometry import clusters, sample_rows
@@ -57,8 +56,8 @@ def write_report(run: Run, labels: Truth | None = None, assume_random: bool = Fa
     shown = [row for sheet in (changes, doubts, *groups[:_MAX_GROUPS]) for row in sheet.rows]
     pictures = thumbnails(run, shown, _THUMBNAIL_SIDE)
 
-    names, before, history = adapted.label_names, source.class_indices, record.get("history", {})
-    curves = {name: charts.curve(values) for name, values in history.get("curves", {}).items()}
+    names, before, history = adapted.label_names, source.class_indices, record["history"]
+    curves = {name: charts.curve(values) for name, values in history["curves"].items()}
     is_universal = adapted.unknown_threshold is not None
     file = run.folder / REPORT_FILE
     write_page(
@@ -69,13 +68,13 @@ def write_report(run: Run, labels: Truth | None = None, assume_random: bool = Fa
         record=record,
         image_count=len(adapted),
         answered_count=int(source.answered.sum()),
-        checks=record.get("checks") or label_free_checks(adapted, source, run.features),
+        checks=record["checks"],
         evaluation=evaluation,
         confusion=labels and has_scores and charts.confusion(adapted, source, labels.class_indices),
         counts=charts.class_counts(adapted, source),
         feature_map=charts.feature_map(run.features, adapted, source),
         histogram=charts.unknown_histogram(adapted) if is_universal else None,
-        noise_rates=history.get("noise_rates", []),
+        noise_rates=history["noise_rates"],
         curves={name: curve for name, curve in curves.items() if curve},
         changes=changes,
         doubts=doubts,

@@ -22,7 +22,7 @@ class Objective(nn.Module):
 
     student: Student
     curves: tuple[str, ...]
-    """The names of the diagnostics that `forward` returns."""
+    """The names of the diagnostics that `gradients` returns."""
 
     def gradients(
         self, indices: Tensor, view: Tensor, progress: Tensor

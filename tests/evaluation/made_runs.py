@@ -5,6 +5,7 @@ import hashlib
 import numpy as np
 from PIL import Image
 
+from bbda.evaluation.checks import label_free_checks
 from bbda.predictions import Predictions
 from bbda.runs import open_run, write_details, write_record
 
@@ -45,7 +46,8 @@ def make_run(
         Image.new("RGB", (24, 16), (row % 256, row // 256, 200)).save(target / path)
         digests[row] = hashlib.sha256((target / path).read_bytes()).hexdigest()
     both = [predictions_of(x, classes, universal=universal, paths=paths) for x in (adapted, source)]
-    write_details(folder / "run", *both, digests, features_of(np.array(truth)))
+    features = features_of(np.array(truth))
+    write_details(folder / "run", *both, digests, features)
     record = {
         "finished": True,
         "finished_at": "2027-01-01T00:00:00+00:00",
@@ -57,6 +59,7 @@ def make_run(
         "target_dir": str(target),
         "sources": [{"name": "answers.csv"}],
         "counts": {"skipped": 0},
+        "checks": label_free_checks(*both, features),
         "history": {"noise_rates": [0.3, 0.1], "curves": {"loss": [2.0, None, 0.5, 0.4]}},
     }
     write_record(folder / "run", record)

@@ -8,8 +8,8 @@ from bbda.ops import extension
 def device(request):
     """Every back end that this machine can run, not only the one that bbda would choose."""
     if request.param == "cuda":
-        if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
+        if not (torch.cuda.is_available() and extension.has_cuda_kernels()):
+            pytest.skip("needs a GPU and nvcc")
         yield "cuda"
         return
     with pytest.MonkeyPatch.context() as patch:

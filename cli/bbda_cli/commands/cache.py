@@ -20,7 +20,7 @@ def cache(
         ),
     ] = False,
     cache_dir: options.CacheDir = None,
-    json: options.Json = False,
+    as_json: options.Json = False,
 ) -> None:
     """Show the size of the cache, or clear it."""
     from bbda.caches import RECOMPUTABLE_KINDS, cache_sizes, clear_cache
@@ -32,7 +32,7 @@ def cache(
     folder = user_path(cache_dir or default_cache_dir())
     freed = clear_cache(folder, kinds or RECOMPUTABLE_KINDS) if clear else 0
     sizes = cache_sizes(folder)
-    if json:
+    if as_json:
         display.print_json({"cache_dir": str(folder), "bytes": sizes, "freed_bytes": freed})
         return
     display.stdout.print(f"Freed {decimal(freed)} in {folder}" if clear else str(folder))

@@ -1,3 +1,5 @@
+"""`bbda doctor`"""
+
 from dataclasses import asdict
 
 from bbda import BbdaError
@@ -5,7 +7,7 @@ from bbda_cli import display
 from bbda_cli.options import Device, Json
 
 
-def doctor(device: Device = "auto", json: Json = False) -> None:
+def doctor(device: Device = "auto", as_json: Json = False) -> None:
     """Show what was built, and check the kernels on the CPU and on your GPU."""
     from bbda.models.devices import resolve_device
     from bbda.ops.diagnosis import check_kernels, describe_build
@@ -14,7 +16,7 @@ def doctor(device: Device = "auto", json: Json = False) -> None:
     build = describe_build()
     checks = [check for each in devices for check in check_kernels(each)]
     passed = all(check.passed for check in checks)
-    if json:
+    if as_json:
         display.print_json({**build, "checks": list(map(asdict, checks)), "passed": passed})
     else:
         for name, value in build.items():
