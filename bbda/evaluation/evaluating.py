@@ -58,8 +58,7 @@ def evaluate(
     from bbda.models.model import load
     from bbda.sources import open_sources
 
-    specs: Any = source_api if isinstance(source_api, list | tuple) else [source_api]
-    sources = open_sources(specs, settings) if source_api else []
+    sources = open_sources(source_api, settings) if source_api else []
     adapted, images = load(run.folder, device).predict_images(
         data or run.target_dir, unknown_threshold, settings.cache_dir
     )
