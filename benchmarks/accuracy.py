@@ -49,7 +49,9 @@ def table(rows: Sequence[Row], laboratory: Laboratory, seeds: int) -> str:
         for recipe in row.recipes:
             grid = trials(row, recipe, seeds)
             found = [[laboratory.scores[trial.key] for trial in tasks] for tasks in grid]
-            adapted = 100 * np.array([[scores[row.score] for scores in tasks] for tasks in found])
+            # A task without a single error has no error ranking.
+            scored = [[scores.get(row.score, np.nan) for scores in tasks] for tasks in found]
+            adapted = 100 * np.ma.masked_invalid(scored)
             source = 100 * np.array(
                 [scores["source"].get(row.score, np.nan) for scores in found[0]]
             )
@@ -61,7 +63,7 @@ def table(rows: Sequence[Row], laboratory: Laboratory, seeds: int) -> str:
                 line["Source"] = f"{source.mean():.1f}"
                 if recipe == "default" and len(row.tasks) > 1 and row.metric is None:
                     line["Worst task against its source"] = (
-                        f"{(adapted.mean(axis=0) - source).min():+.1f}"
+                        f"{(adapted.mean(axis=0) - source).min():+z.1f}"
                     )
         lines.append(line)
     header = [name for name in lines[0] if any(line[name] for line in lines)]

@@ -22,7 +22,8 @@ from bbda.images import scan
 from bbda.images.threads import core_count
 from bbda.models.devices import compute_dtype, resolve_device
 from bbda.models.embedding import embed
-from bbda.models.encoder import DEFAULT_BACKBONE, Encoder, create_encoder
+from bbda.models.encoder import Encoder, create_encoder
+from bbda.settings.training import DEFAULT_BACKBONE
 from benchmarks.decoding import write_photos
 from benchmarks.timing import best_seconds, print_table
 

@@ -12,7 +12,6 @@ from bbda.images import Preprocessing
 from bbda.models import small_cnn
 from bbda.models.weights import load_local_weights, skipping_random_init
 
-DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 SMALL_CNN = "small-cnn"
 MAX_IMAGE_SIZE = 2048
 

@@ -33,7 +33,7 @@ from bbda.training.checkpoints import Checkpoint
 from bbda.training.loop import Trainer
 from bbda.training.students import Pixels, Student
 from bbda.training.world import World, join_world, json_tensor, json_value
-from bbda.workflows.memory import explaining_lack_of_memory
+from bbda.workflows.failures import explaining_failures
 from bbda.workflows.run_folder import RunFolder, claiming
 
 logger = logging.getLogger(__name__)
@@ -193,7 +193,7 @@ def starting(
     """Check everything that can be checked free of charge, and hold the run folder."""
     images_dir = user_path(images_dir)
     with ExitStack() as stack:
-        stack.enter_context(explaining_lack_of_memory(_LESS_MEMORY))
+        stack.enter_context(explaining_failures(_LESS_MEMORY))
         world = join_world(settings.device)
         # The caller's random state and gradient mode are theirs.
         stack.enter_context(

@@ -16,14 +16,14 @@ from bbda.runs import Run
 from bbda.settings.training import EncoderSettings
 from bbda.shipping.links import check_destination, write_class_folders
 from bbda.storage import default_cache_dir, refuse_overwrite, user_path
-from bbda.workflows.memory import explaining_lack_of_memory
+from bbda.workflows.failures import explaining_failures
 
 logger = logging.getLogger(__name__)
 
 _SKIPPED_SHOWN = 5
 
 
-@explaining_lack_of_memory("fewer images or another --device")
+@explaining_failures("fewer images or another --device")
 def predict(
     run: Run | str | Path,
     images: str | Path,
@@ -56,7 +56,7 @@ def predict(
     return predictions
 
 
-@explaining_lack_of_memory("a smaller --image-size or --backbone")
+@explaining_failures("a smaller --image-size or --backbone")
 def embed(images: str | Path, out: str | Path, **options: Any) -> ImageSet:
     """Write a folder's features as a .npz file, which `adapt` and `predict` take in its place.
 
