@@ -20,7 +20,7 @@ _PAPERS = Schedule(
     rounds=10,
     augmentation="photo",
 )
-_PAPER_UNIVERSAL = replace(_PAPERS, batch_size=128, epochs=100, rounds=1)
+_PAPER_UNIVERSAL = replace(_PAPERS, batch_size=128, epochs=100, rounds=1, augmentation="shift")
 
 _HEAD = Schedule(
     optimiser="adamw",

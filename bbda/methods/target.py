@@ -68,7 +68,7 @@ class Target:
             for module in encoder.modules():
                 getattr(module, "reset_parameters", lambda: None)()
         style = schedule.augmentation
-        if style == "photo" and encoder.preprocessing.size <= MAX_GLYPH_SIZE:
+        if style != "none" and encoder.preprocessing.size <= MAX_GLYPH_SIZE:
             style = "glyph"
         return FullStudent(encoder, head, self.pixels, style, self.world)
 

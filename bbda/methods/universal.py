@@ -141,6 +141,10 @@ def _fit(
         width = _NARROW if target.class_count <= _NARROW // 2 else 2 * _NARROW
         head = target.new_head(projected_size=width, hidden_size=width, is_cosine=True)
     student = target.student(head or target.new_head(is_cosine=True), schedule)
+    if settings.recipe == "paper" and student.encoder is not None:
+        # Under SGD a cosine classifier's true rate depends on its length. The authors' is 1.
+        weight = student.head.classifier.weight.detach()
+        weight.copy_(unit_rows(weight)[0])
     count = min(settings.prototypes, student.image_count)
     prototypes, _ = k_means(student.survey()[0], count, settings.seed)
     objective = RegularisedSelfTraining(student, targets, prototypes, settings)

@@ -11,15 +11,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-Style = Literal["photo", "glyph", "none"]
+Style = Literal["photo", "shift", "glyph", "none"]
 
 RANDOMS_PER_IMAGE = 5
 MAX_GLYPH_SIZE = 32
 """Inputs of up to this many pixels are taken for characters, not photos."""
 
-# torchvision's RandomResizedCrop, which the papers use.
+# torchvision's RandomResizedCrop, which IterLNL's authors use.
 _MIN_CROP_AREA = 0.08
 _MAX_LOG_ASPECT = math.log(4 / 3)
+
+_SHIFT_CROP_SIDE = 224 / 256  # as UB²DA's authors crop
 
 _MAX_ROTATION = math.radians(10)
 _MAX_LOG_ZOOM = math.log(1.2)
@@ -43,9 +45,9 @@ def random_views(pixels: Tensor, size: int, randoms: Tensor, style: Style) -> Te
 
     Args:
         randoms: (B, RANDOMS_PER_IMAGE), uniform in 0..1.
-        style: "photo" is a random resized crop and a flip. "glyph" is a small rotation, zoom,
-            shear and shift, and never a flip, which would change a character. "none" is
-            `plain_views`.
+        style: "photo" is a random resized crop and a flip; "shift" a crop of fixed size and a
+            flip. "glyph" is a small rotation, zoom, shear and shift, and never a flip, which
+            would change a character. "none" is `plain_views`.
     """
     if style == "none":
         return plain_views(pixels, size)
@@ -66,6 +68,18 @@ def _crop_and_flip(signed: Tensor) -> list[tuple[Tensor, Tensor]]:
     # Narrowing the aspect of large crops keeps them inside the image without a retry loop.
     log_aspect = aspect * (-log_area).clamp(max=_MAX_LOG_ASPECT)
     width, height = ((log_area + log_aspect) / 2).exp(), ((log_area - log_aspect) / 2).exp()
+    return _crop(width, height, x, y, flip)
+
+
+def _shift_and_flip(signed: Tensor) -> list[tuple[Tensor, Tensor]]:
+    *_, x, y, flip = signed.unbind(dim=1)
+    side = torch.full_like(x, _SHIFT_CROP_SIDE)
+    return _crop(side, side, x, y, flip)
+
+
+def _crop(
+    width: Tensor, height: Tensor, x: Tensor, y: Tensor, flip: Tensor
+) -> list[tuple[Tensor, Tensor]]:
     zero = torch.zeros_like(width)
     return [
         (torch.where(flip > 0, -width, width), zero),
@@ -85,4 +99,4 @@ def _slight_distortion(signed: Tensor) -> list[tuple[Tensor, Tensor]]:
     ]
 
 
-_MAPS = {"photo": _crop_and_flip, "glyph": _slight_distortion}
+_MAPS = {"photo": _crop_and_flip, "shift": _shift_and_flip, "glyph": _slight_distortion}

@@ -63,3 +63,12 @@ def test_views_can_be_captured_in_a_cuda_graph(style):
     numbers.copy_(numbers.flip(0))
     graph.replay()
     assert torch.equal(views, expected)
+
+
+@pytest.mark.parametrize(("corner", "flip"), [(0, False), (1, False), (1, True)])
+def test_a_shifted_view_is_a_plain_crop(corner, flip):
+    pixels = torch.randint(256, (1, 64, 64, 3), dtype=torch.uint8)
+    randoms = torch.tensor([[0.3, 0.6, corner, corner, flip]])
+    crop = pixels[:, 8 * corner :, 8 * corner :][:, :56, :56].float()
+    view = random_views(pixels, 56, randoms, "shift")
+    torch.testing.assert_close(view, crop.flip(2) if flip else crop, atol=0.02, rtol=0)
