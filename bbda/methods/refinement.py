@@ -77,9 +77,7 @@ def refine(
             break
 
     if "trust" not in without:
-        posterior = _with_own_answers(
-            posterior, evidence, (tempered, answers), graphs.wide, class_count
-        )
+        posterior = _with_own_answers(posterior, evidence, tempered, graphs.wide, class_count)
     return _calibrated(posterior, votes)
 
 
@@ -116,20 +114,16 @@ def _centroid_cosines(space: Tensor, posterior: Tensor) -> Tensor:
 
 
 def _with_own_answers(
-    posterior: Tensor,
-    evidence: Evidence,
-    readings: Collection[Tensor],
-    graph: Graph,
-    class_count: float,
+    posterior: Tensor, evidence: Evidence, answers: Tensor, graph: Graph, class_count: float
 ) -> Tensor:
-    """Weigh in each image's own answer, in whichever of its `readings` the features confirm most.
+    """Weigh in each image's own answer.
 
     Features may not overrule a source that they confirm almost everywhere, nor any source when
-    classes have too few images to show their shape.
+    classes have too few images to show their shape. The `answers` are not balanced: a source that
+    is only confirmed after balancing is not one that is already right.
     """
     labels = posterior.argmax(dim=1)[evidence.answered]
-    shares = [(answers.argmax(dim=1) == labels).float().mean().item() for answers in readings]
-    confirmed, answers = max(zip(shares, readings, strict=True), key=lambda pair: pair[0])
+    confirmed = (answers.argmax(dim=1) == labels).float().mean().item()
     trust = (confirmed / (1.01 - confirmed) / _EVEN_ODDS) ** 5
     scarcity = (_FEW_IMAGES_A_CLASS * class_count / len(posterior)) ** 2
     # A good source's stray errors are still put right by the closest images.
