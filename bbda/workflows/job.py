@@ -203,7 +203,8 @@ def starting(
         job = Job(method, settings, images_dir, world)
         if world.is_leader:
             folder = None if out is None else user_path(out)
-            name = f"{method}-{images_dir.resolve().stem}"
+            images_name = images_dir.stem.strip(".") or images_dir.resolve().stem
+            name = f"{method}-{images_name}"
             job.folder = stack.enter_context(claiming(folder, name, images_dir, settings.force))
         job.open_encoder()
         job.lap("starting")
