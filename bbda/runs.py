@@ -33,8 +33,8 @@ PREDICTIONS_FILE = "predictions.csv"
 SKIPPED_FILE = "skipped.csv"
 REPORT_FILE = "report.html"
 
-SOURCE_UNKNOWN_THRESHOLD = 0.5
-"""SO++, eq. 1 of UB²DA: unknown where entropy > log(K) / 2. The score is entropy / log(K)."""
+UNKNOWN_THRESHOLD = 0.5
+"""Eq. 1 of UB²DA, for its models and for SO++: unknown where entropy / log(K) is above it."""
 
 _REQUIRED_KEYS = {
     *("finished_at", "settings", "classes", "unknown_threshold", "backbone", "target_dir"),
@@ -84,7 +84,7 @@ class Run:
     def source_predictions(self) -> Predictions:
         """The black box's answers; in a universal run, decided by the SO++ rule."""
         is_closed = self.record["unknown_threshold"] is None
-        return self._predictions("source", None if is_closed else SOURCE_UNKNOWN_THRESHOLD)
+        return self._predictions("source", None if is_closed else UNKNOWN_THRESHOLD)
 
     @cached_property
     def model(self) -> "Model":

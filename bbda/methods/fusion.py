@@ -8,7 +8,7 @@ import numpy as np
 from bbda.images import ImageSet
 from bbda.names import ClassIndex
 from bbda.predictions import UNANSWERED, Predictions
-from bbda.runs import SOURCE_UNKNOWN_THRESHOLD
+from bbda.runs import UNKNOWN_THRESHOLD
 from bbda.sources import Answers
 
 _ROWS_A_CHUNK = 16_384
@@ -71,5 +71,5 @@ def source_predictions(
         best = np.where(top > 0, mean.argmax(axis=1), UNANSWERED)
         chunks.append((best, top, (entropy / math.log(len(classes))).clip(0, 1)))
     best, top, unknown = (np.concatenate(part)[images.rows] for part in zip(*chunks, strict=True))
-    threshold = SOURCE_UNKNOWN_THRESHOLD if detects_unknown else None
+    threshold = UNKNOWN_THRESHOLD if detects_unknown else None
     return Predictions(images.paths, classes, best, top, unknown, threshold)

@@ -17,9 +17,6 @@ from bbda.training.loop import Trainer
 from bbda.training.steps import Objective
 from bbda.training.students import Student
 
-UNKNOWN_THRESHOLD = 0.5
-"""Eq. 1, on the entropy over log(K)."""
-
 _PAPER_RHO = 0.5
 _NARROW = 128
 

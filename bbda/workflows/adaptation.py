@@ -89,7 +89,7 @@ def adapt_with(
             if settings.prototypes > len(rows):
                 logger.info(f"Using {len(rows):,} prototypes: there are no more images than that.")
             student = universal.train(target, evidence, settings, trainer)
-            threshold = universal.UNKNOWN_THRESHOLD
+            threshold = runs.UNKNOWN_THRESHOLD
 
         schedule = schedule_for(settings.method, settings.recipe, target.regime, settings)
         source = fusion.source_predictions(answers, job.images, classes, threshold is not None)

@@ -16,6 +16,7 @@ from bbda.evaluation.evaluating import evaluate
 from bbda.models.encoder import SMALL_CNN
 from bbda.settings.adaptation import IterLNLSettings
 from bbda.shipping.server import serving
+from bbda.storage import user_path
 from bbda.workflows.adaptation import adapt_with
 from bbda.workflows.source_training import train_source
 
@@ -31,7 +32,7 @@ def demo(out: str | Path | None = None, *, seed: int = 0, device: str = "auto") 
     The images, the source and the run are kept in the folder `out`, if one is named.
     """
     with ExitStack() as stack:
-        folder = Path(out or stack.enter_context(TemporaryDirectory())).expanduser()
+        folder = user_path(out or stack.enter_context(TemporaryDirectory()))
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(f"{folder} already exists. Name a new or empty folder.")
         options: dict[str, Any] = {
