@@ -1,7 +1,9 @@
 """The list of commands, and the one place where errors become messages and exit codes."""
 
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -63,7 +65,7 @@ def _root(
 def run(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit code."""
     try:
-        with display.reporting():
+        with _interrupts_kept_plain(), display.reporting():
             typer.main.get_command(app).main(arguments, prog_name="bbda")
     except SystemExit as finished:
         return _interrupted() if finished.code == EXIT_INTERRUPTED else int(finished.code or 0)
@@ -75,6 +77,29 @@ def run(arguments: Sequence[str] | None = None) -> int:
         place = f"{error.filename}: " if error.filename else ""
         return _fail(f"{place}{error.strerror or error}. Fix that and repeat the command.")
     return 0
+
+
+@contextmanager
+def _interrupts_kept_plain() -> Iterator[None]:
+    """Treat any error after Ctrl-C as the interrupt: libraries turn it into errors of their own."""
+    pressed = False
+
+    def interrupt(*_: object) -> None:
+        nonlocal pressed
+        pressed = True
+        raise KeyboardInterrupt
+
+    previous = signal.getsignal(signal.SIGINT)
+    if previous is signal.default_int_handler:  # a background job is meant to ignore Ctrl-C
+        signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    except Exception as error:
+        if pressed:
+            raise KeyboardInterrupt from error
+        raise
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def _interrupted() -> int:

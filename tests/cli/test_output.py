@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -101,3 +102,18 @@ def test_redirected_output_is_utf_8_whatever_the_code_page():
     environment = os.environ | {"PYTHONIOENCODING": "cp1252", "BBDA_CACHE_DIR": "写真"}
     done = subprocess.run([BBDA, "cache"], capture_output=True, env=environment, check=True)
     assert done.stdout.decode().startswith("写真")
+
+
+def test_ctrl_c_is_an_interrupt_even_if_a_library_disguises_it(adapt, monkeypatch):
+    def load_as_torch_does(file):
+        with suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        raise ValueError("could not determine the shape of object type")
+
+    monkeypatch.setattr("bbda.models.weights.load_file", load_as_torch_does)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert_refused(adapt("iterlnl"), "Interrupted", exit_code=130)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, previous)

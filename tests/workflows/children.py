@@ -2,13 +2,14 @@
 
 import multiprocessing
 import os
+import signal
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
-from bbda_cli.app import run
+from bbda_cli.app import EXIT_INTERRUPTED, run
 
 _PRELOADED = [
     "bbda.workflows.adaptation",
@@ -24,10 +25,13 @@ _PRELOADED = [
 def _main(arguments, log, state_home, started):
     os.environ["XDG_STATE_HOME"] = state_home
     torch.set_num_threads(1)
-    with log.open("a", buffering=1) as sys.stdout:
-        sys.stderr = sys.stdout
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # the test runner may ignore it
+    sys.stdout = sys.stderr = log.open("a", buffering=1)  # left open for a crash's traceback
+    try:
         started.send(True)
         os._exit(run(arguments))
+    except KeyboardInterrupt:  # it came before the command began
+        os._exit(EXIT_INTERRUPTED)
 
 
 @contextmanager
