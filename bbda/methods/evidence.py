@@ -77,9 +77,13 @@ class Evidence:
 def temper(probabilities: Tensor, confidence: float) -> Tensor:
     """Rescale the logits so that the mean top probability lies `confidence` of the way from
     chance to 1. Doubling or halving a source's logits therefore changes nothing."""
-    logits = probabilities.clamp(min=_LEAST_PROBABILITY).log()
+    logits = log_of(probabilities)
     chance = 1 / logits.shape[1]
     return (logits * sharpness_for(logits, chance + confidence * (1 - chance))).softmax(dim=1)
+
+
+def log_of(probabilities: Tensor) -> Tensor:
+    return probabilities.clamp(min=_LEAST_PROBABILITY).log()
 
 
 def sharpness_for(logits: Tensor, mean_confidence: float) -> float:

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bbda.methods.alignment import neighbour_space
+from bbda.methods.alignment import find_neighbours
 from bbda.methods.evidence import Evidence, balance, effective_class_count, normalise
-from bbda.methods.graph import Graph, Neighbourhoods
+from bbda.methods.graph import Graph
+from bbda.methods.trust import with_own_answers
 
 _CONFIDENCE = 0.55
 _ITERATIONS = 14
 _SETTLED = 0.002
 _VOTE_REACH = 0.9
 _POSTERIOR_REACH = 0.5
-_LOCAL_REACH = 0.6
 
 _CENTROID_WEIGHT = 20.0
 _SHRINKAGE = 0.6
@@ -29,9 +29,6 @@ _OWN_SHARE_LEFT_OUT = 0.5
 _BALANCE_STRENGTHS = (0.85, 0.7, 0.5, 0.3, 0.0)
 _AGREEMENT_TOLERANCE = 0.03
 
-_EVEN_ODDS = 4.3
-"""Confirmed answers for each refuted one, at which an image's own answer weighs as the rest do."""
-_FEW_IMAGES_A_CLASS = 5.0
 _LEAST_CONFIDENCE = 0.55
 
 
@@ -46,12 +43,9 @@ def refine(
         start: (n, K) an earlier student's probabilities, to go on from.
     """
     tempered = answers = evidence.tempered(_CONFIDENCE)
-    space, graphs = neighbour_space(features, evidence, tempered)
+    space, graphs, among_asked, plain = find_neighbours(features, evidence, tempered)
     class_count = effective_class_count(tempered)
     if "prior" not in without:
-        among_asked = (
-            graphs if evidence.is_whole else Neighbourhoods(space[evidence.answered], class_count)
-        )
         answers = _debiased(tempered, among_asked.near)
     has_graph = "graph" not in without or not evidence.is_whole  # else most would have no vote
     vote_reach, posterior_reach = (_VOTE_REACH, _POSTERIOR_REACH) if has_graph else (0, 0)
@@ -77,7 +71,10 @@ def refine(
             break
 
     if "trust" not in without:
-        posterior = _with_own_answers(posterior, evidence, tempered, graphs.wide, class_count)
+        cosines = _centroid_cosines(plain, posterior)
+        posterior = with_own_answers(
+            posterior, cosines, evidence, tempered, graphs.wide, class_count
+        )
     return _calibrated(posterior, votes)
 
 
@@ -111,26 +108,6 @@ def _centroid_cosines(space: Tensor, posterior: Tensor) -> Tensor:
     dots, own = whitened @ sums.T, _OWN_SHARE_LEFT_OUT * posterior
     lengths = torch.addcmul(sums.square().sum(dim=1), own, own - 2 * dots).clamp_(min=1e-6)
     return dots.sub_(own).mul_(lengths.rsqrt_())
-
-
-def _with_own_answers(
-    posterior: Tensor, evidence: Evidence, answers: Tensor, graph: Graph, class_count: float
-) -> Tensor:
-    """Weigh in each image's own answer.
-
-    Features may not overrule a source that they confirm almost everywhere, nor any source when
-    classes have too few images to show their shape. The `answers` are not balanced: a source that
-    is only confirmed after balancing is not one that is already right.
-    """
-    labels = posterior.argmax(dim=1)[evidence.answered]
-    confirmed = (answers.argmax(dim=1) == labels).float().mean().item()
-    trust = (confirmed / (1.01 - confirmed) / _EVEN_ODDS) ** 5
-    scarcity = (_FEW_IMAGES_A_CLASS * class_count / len(posterior)) ** 2
-    # A good source's stray errors are still put right by the closest images.
-    own = evidence.in_place(answers)
-    local = normalise(graph.smooth(own, min(_LOCAL_REACH, 6 * (1 - confirmed)), steps=2))
-    logits = trust * (local + 1e-3).log_() + scarcity * (own + 1e-3).log_()
-    return logits.mul_(evidence.answered[:, None]).add_((posterior + 1e-6).log_()).softmax(dim=1)
 
 
 def _calibrated(posterior: Tensor, votes: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bbda.methods.alignment import neighbour_space
+from bbda.methods.alignment import find_neighbours
 from bbda.methods.evidence import Evidence, balance, effective_class_count, normalise
 from bbda.methods.search import k_means
 from bbda.models.heads import certainty
@@ -37,7 +37,7 @@ def separate(
         without: Parts to leave out: "prior", "graph", "clusters", "threshold".
     """
     answers = evidence.tempered(_CONFIDENCE)
-    space, graphs = neighbour_space(features, evidence, answers)
+    space, graphs, *_ = find_neighbours(features, evidence, answers)
     answers = balance(answers, strength=0 if "prior" in without else _BALANCE_STRENGTH)
     class_count, graph = effective_class_count(answers), graphs.wide
 
