@@ -94,7 +94,7 @@ class IterLNLSettings(AdaptSettings):
 @dataclass(frozen=True, kw_only=True)
 class UniversalSettings(AdaptSettings):
     method = "universal"
-    additions = ("prior", "graph", "clusters", "threshold")
+    additions = ("prior", "graph", "clusters", "denoising", "threshold")
 
     prototypes: int = _method_option(100, "M, eq. 7.", at_least=1, at_most=10**5)
     rho: float | None = _method_option(

@@ -3,6 +3,7 @@ import torch
 
 from bbda.methods.unknowns import separate
 from bbda.models.heads import certainty
+from bbda.settings.adaptation import UniversalSettings
 from tests.methods.clusters import clustered, evidence_of, source_logits
 
 
@@ -11,7 +12,7 @@ def decisions(targets):
 
 
 @pytest.mark.parametrize("factor", [0.3, 1, 3])
-@pytest.mark.parametrize(("known", "unknown"), [(2, 2), (3, 1), (8, 6), (5, 12)])
+@pytest.mark.parametrize(("known", "unknown"), [(2, 2), (3, 1), (8, 6), (5, 12), (2, 12)])
 def test_unknown_clusters_are_found_at_any_calibration(known, unknown, factor):
     features, truth = clustered([50] * (known + unknown), seed=known)
     logits = factor * source_logits(truth, known, signal=4)
@@ -27,7 +28,18 @@ def test_nothing_is_rejected_when_nothing_is_unknown(known, factor):
     assert (found == truth).float().mean() > 0.97
 
 
-@pytest.mark.parametrize("without", [(), ("prior",), ("graph",), ("clusters",), ("threshold",)])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_weak_source_is_read_from_its_averages(seed):
+    features, truth = clustered([200] * 7, seed)
+    evidence = evidence_of(source_logits(truth, 4, signal=0.8, bias=torch.tensor([1.0, 0, 0, 0])))
+    right = [
+        (decisions(separate(features, evidence, without)) == truth.clamp(max=4)).float().mean()
+        for without in ((), ("denoising",))
+    ]
+    assert right[0] > 0.95 > 0.7 > right[1]
+
+
+@pytest.mark.parametrize("without", [(), *((name,) for name in UniversalSettings.additions)])
 @pytest.mark.parametrize("count", [2, 3, 9, 50])
 @pytest.mark.parametrize("is_constant", [False, True])
 def test_degenerate_targets_give_distributions(without, count, is_constant):

@@ -50,7 +50,7 @@ ABLATIONS = {
         ["--noise-rate", 0],
     ],
     "universal": [
-        *(["--without", name] for name in ("prior", "graph", "clusters", "threshold")),
+        *(["--without", name] for name in ("prior", "graph", "clusters", "denoising", "threshold")),
         ["--prototypes", 5],
         ["--rho", 0.4],
         ["--beta", 0.1],
