@@ -112,7 +112,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             )
         }
     else:
-        data = suites.Data(options.data, options.work)
+        data = suites.Data(options.data, laboratory)
         tables = {name: every_suite[name](data) for name in options.suite}
     for name, rows in tables.items():
         if not (rows := [row for row in rows if re.search(options.rows, row.label)]):

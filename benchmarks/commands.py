@@ -19,6 +19,7 @@ from benchmarks.processes import run_bbda
 from benchmarks.steps import plain_full_step
 from benchmarks.suites import Data
 from benchmarks.timing import best_seconds, print_table
+from benchmarks.trials import Laboratory
 
 _BASELINE_BATCH = 32
 
@@ -34,7 +35,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        data, cold = Data(parser.parse_args().data, folder), []
+        data, cold = Data(parser.parse_args().data, Laboratory(folder)), []
         for method, task in (("universal", data.universal[1]), ("iterlnl", data.closed[1])):
             os.environ["BBDA_CACHE_DIR"] = str(folder / f"{method}-cache")
             images, (answers,) = task.link_images(folder / method), task.write_answers(folder)

@@ -1,13 +1,12 @@
 """The papers' whole protocol on any data set laid out as DOMAIN/CLASS/."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import permutations
 from pathlib import Path
 
 import numpy as np
-import torch
 
-import bbda
 from benchmarks.suites import BOTH_RECIPES, RESNET, Row
 from benchmarks.tasks import Task
 from benchmarks.trials import Laboratory
@@ -59,15 +58,6 @@ def _task(source: Task, target: Task, split: str | None, laboratory: Laboratory)
     known, present = split_classes(split, source.classes) if split else (source.classes,) * 2
     source = source.with_classes(split or "closed", known, known)
     target = target.with_classes(split or "closed", known, present)
-    scratch, folder = laboratory.work / "scratch.npz", laboratory.work / f"source {source.name}"
-    if not folder.exists():
-        bbda.train_source(laboratory.write_embeddings(source, RESNET["backbone"], scratch), folder)
-    model = bbda.load(folder, "cpu")
-    features = np.load(laboratory.write_embeddings(target, RESNET["backbone"], scratch))[
-        "embeddings"
-    ]
-    with torch.no_grad():
-        probabilities = model.head(torch.from_numpy(features).float())[0].double().numpy()
     kind = "universal" if split else "closed"
     name = f"{source.images.parent.name} {kind}: {source.images.name}→{target.images.name}"
-    return Task(name, target.images, target.paths, model.classes, [probabilities])
+    return replace(laboratory.answered(target, source, RESNET["backbone"]), name=name)

@@ -7,7 +7,7 @@ fixed answers as `answers/SET/SOURCE-to-TARGET.csv`.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import permutations
+from itertools import permutations, product
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,9 @@ import numpy as np
 from PIL import Image
 
 from bbda.settings.adaptation import IterLNLSettings, UniversalSettings
+from bbda.settings.training import DEFAULT_BACKBONE
 from benchmarks.tasks import Task
+from benchmarks.trials import Laboratory
 
 RESNET = {"backbone": "resnet50.tv_in1k"}
 DINO_BASE = {"backbone": "vit_base_patch14_dinov2.lvd142m"}
@@ -45,8 +47,8 @@ class Row:
 
 
 class Data:
-    def __init__(self, folder: Path, work: Path) -> None:
-        self.folder, self.work = folder, work
+    def __init__(self, folder: Path, laboratory: Laboratory) -> None:
+        self.folder, self.laboratory = folder, laboratory
 
     @cached_property
     def closed(self) -> list[Task]:
@@ -74,6 +76,11 @@ class Data:
             tasks.append(replace(task, paths=paths, test_images=test))
         return tasks
 
+    def in_domain(self, task: Task, backbone: str) -> Task:
+        """Half of the task's images, answered by a source that learnt from the other half."""
+        target, source = task.halves()
+        return self.laboratory.answered(target, source, backbone)
+
     def _office(self, answers: str) -> list[Task]:
         return [
             Task.read(
@@ -88,7 +95,7 @@ class Data:
     def _unpack(self, name: str, split: str) -> tuple[Path, list[str]]:
         arrays, folder = (
             np.load(self.folder / f"digits/{name}_{split}.npz"),
-            self.work / f"{name}_{split}",
+            self.laboratory.work / f"{name}_{split}",
         )
         paths = [f"{label}/{index:05d}.png" for index, label in enumerate(arrays["labels"])]
         if not (folder / paths[-1]).exists():
@@ -176,6 +183,17 @@ def shifted(data: Data) -> list[Row]:
         ),
         Row("20:1 long tail: D→W, W→D", "iterlnl", [task.long_tailed(100) for task in right]),
         Row(
+            "In-domain DINOv2-B source: A, W",
+            "iterlnl",
+            [data.in_domain(task, DINO_BASE["backbone"]) for task in (from_dslr, to_webcam)],
+        ),
+        Row(
+            "In-domain DINOv2-S source: A, cartoon",
+            "iterlnl",
+            [data.in_domain(task, DEFAULT_BACKBONE) for task in (from_dslr, data.cartoons[0])],
+            RESNET,
+        ),
+        Row(
             "H-score, 2 to 5 source classes",
             "universal",
             splits((2, 0, 3), (3, 0, 2), (3, 1, 4), (5, 0, 5), (2, 1, 2)),
@@ -187,6 +205,21 @@ def shifted(data: Data) -> list[Row]:
         ),
         Row(
             "H-score, 10 shared, 10 source-only, 11 unknown", "universal", splits((10, 10, 11))[:6]
+        ),
+        Row(
+            "H-score, 2 or 3 known classes among 15",
+            "universal",
+            splits((2, 0, 13), (3, 0, 12))[:6],
+        ),
+        Row(
+            "H-score, weak sources: PACS cartoon",
+            "universal",
+            [
+                task.with_random_classes(200 + index, *shape)
+                for index, (shape, task) in enumerate(
+                    product([(4, 0, 3), (3, 2, 2), (2, 0, 2)], data.cartoons)
+                )
+            ],
         ),
     ]
     return [replace(row, recipes=BOTH_RECIPES) for row in rows]
@@ -266,14 +299,6 @@ def digits(data: Data, recipe: str = "default") -> list[Row]:
     return _each("iterlnl", data.digits, (96.7, 97.4), options=options, recipes=[recipe])
 
 
-def short_paper_digits(data: Data) -> list[Row]:
-    """The paper recipe cut from 50 rounds of about 5,000 steps to 20 of about 900, for a CPU."""
-    return [
-        replace(row, options=row.options | {"rounds": 20, "epochs": epochs})
-        for row, epochs in zip(digits(data, "paper"), (1, 8), strict=True)
-    ]
-
-
 def fine_tuning(data: Data) -> list[Row]:
     task = data.cartoons[0]
     return [
@@ -311,5 +336,5 @@ QUICK: dict[str, Callable[[Data], list[Row]]] = {
 """Head training on embeddings: seconds a run."""
 
 SLOW: dict[str, Callable[[Data], list[Row]]] = {
-    suite.__name__: suite for suite in (digits, short_paper_digits, fine_tuning, papers)
+    suite.__name__: suite for suite in (digits, fine_tuning, papers)
 }

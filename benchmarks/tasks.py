@@ -59,6 +59,10 @@ class Task:
             rows += members[: max(1, round(share * len(members)))].tolist()
         return self._rows(f"tail #{seed}", np.sort(rows))
 
+    def halves(self) -> tuple[Self, Self]:
+        rows = np.arange(len(self.paths))
+        return self._rows("even rows", rows[::2]), self._rows("odd rows", rows[1::2])
+
     def with_logits_times(self, factor: float) -> Self:
         answers = [_normalised(table**factor) for table in self.answers]
         return replace(self, name=f"{self.name} ×{factor}", answers=answers)

@@ -6,12 +6,13 @@ import os
 import time
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import torch
 
 import bbda
 from bbda.settings.training import DEFAULT_BACKBONE
@@ -71,6 +72,18 @@ class Laboratory:
         rows = [row_of[path] for path in task.paths]
         np.savez(file, embeddings=stored["embeddings"][rows], paths=task.paths)
         return file
+
+    def answered(self, target: Task, source: Task, backbone: str) -> Task:
+        """`target`, with the answers of a linear head that is fitted to `source`'s labels."""
+        scratch, folder = self.work / "scratch.npz", self.work / f"source {source.name} {backbone}"
+        if not folder.exists():
+            bbda.train_source(self.write_embeddings(source, backbone, scratch), folder)
+        model = bbda.load(folder, "cpu")
+        features = np.load(self.write_embeddings(target, backbone, scratch))["embeddings"]
+        with torch.no_grad():
+            answers = model.head(torch.from_numpy(features).float())[0].double().numpy()
+        name = f"{target.name} by {backbone}"
+        return replace(target, name=name, classes=model.classes, answers=[answers])
 
     def _model_options(self, backbone: str) -> dict[str, Any]:
         file = self.weights and self.weights / f"{backbone}.safetensors"

@@ -16,6 +16,14 @@ def test_a_clear_source_is_not_overruled_by_blurred_features(seed, class_count):
     assert accuracy(refine(features, evidence), truth) > source - 0.005
 
 
+def test_a_clear_source_is_recognised_through_rounded_scores():
+    features, truth = clustered([150] * 6, noise=4)
+    answers = (2.5 * source_logits(truth, 6, signal=4.5)).softmax(dim=1).round(decimals=5)
+    assert (answers.amax(dim=1) == 1).float().mean() > 0.1
+    refined = refine(features, evidence_of(answers.log()))
+    assert accuracy(refined, truth) > accuracy(answers, truth) - 0.005
+
+
 def stock_scores(logits):
     return functional.one_hot(logits.argmax(dim=1)) * 0.85 + torch.tensor([0.06, 0.04, 0.03, 0.02])
 
