@@ -14,6 +14,9 @@ from bbda.tables import path_cell, text_cell, write_table
 UNANSWERED = -1
 """The class index of an image that the black box gave no answer for."""
 
+UNLABELLED = -1
+"""The class index of an image that has no label."""
+
 _HEADER = ("path", "label", "confidence", "unknown_score", "source_label")
 
 

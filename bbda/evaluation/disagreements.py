@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from bbda.errors import InputError
-from bbda.evaluation.labels import UNLABELLED, Truth
+from bbda.evaluation.labels import Truth
 from bbda.evaluation.verdict import Tally
-from bbda.predictions import Predictions
+from bbda.predictions import UNLABELLED, Predictions
 
 _MARK_PREFIX = "sample-"
 

@@ -13,11 +13,11 @@ from bbda.errors import InputError
 from bbda.evaluation.label_files import LabelFile, read_label_file
 from bbda.images import ImageSet
 from bbda.names import UNKNOWN, ClassIndex, some_of, spelling_key, suggestion, written_labels
+from bbda.predictions import UNLABELLED
 from bbda.tables import path_key
 
 logger = logging.getLogger(__name__)
 
-UNLABELLED = -1
 NONE_OF_THESE = "(none of these)"
 """The review page's label for an image of no class. Unlike `unknown`, it is never a class."""
 

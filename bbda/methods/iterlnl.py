@@ -9,16 +9,16 @@ from torch import Tensor
 from bbda.methods.evidence import Evidence, sharpness_for
 from bbda.methods.graph import Neighbourhoods
 from bbda.methods.recipes import schedule_for, with_recipe_schedule
-from bbda.methods.refinement import refine
+from bbda.methods.refinement import Refiner
 from bbda.methods.supervised import cross_entropy, one_hot
 from bbda.methods.target import Target
 from bbda.ops import select_and_push
+from bbda.predictions import UNLABELLED
 from bbda.settings.adaptation import IterLNLSettings
 from bbda.training.loop import Trainer
 from bbda.training.steps import Objective
 from bbda.training.students import Student
 
-NO_LABEL = -1
 _PROJECTED_SIZE = 256
 
 
@@ -51,7 +51,7 @@ class SmallLosses(Objective):
         super().__init__()
         self.student, self.settings = student, settings
         confidence, labels = beliefs.max(dim=1)
-        labels = labels.masked_fill(confidence == 0, NO_LABEL)
+        labels = labels.masked_fill(confidence == 0, UNLABELLED)
         is_paper = settings.recipe == "paper"
         self._scores_apart = is_paper and student.encoder is not None
         self.register_buffer("labels", labels)
@@ -89,7 +89,7 @@ class SmallLosses(Objective):
         if self.settings.category_wise:
             state = self.buffers_by_class, self.cursors
             return select_and_push(losses, labels, *state, keep_rate, check_labels=False)
-        has_label = labels != NO_LABEL
+        has_label = labels != UNLABELLED
         ranks = losses.masked_fill(~has_label, torch.inf).argsort(stable=True).argsort()
         return has_label & (ranks < keep_rate * has_label.sum())
 
@@ -101,10 +101,10 @@ def train(
     trainer: Trainer,
     validation: Tensor | None = None,
 ) -> Student:
-    """Algorithm 1. `validation` (n,) holds the labels of the "with Val" variant, or NO_LABEL."""
+    """Algorithm 1. `validation` (n,) holds the labels of the "with Val" variant, or UNLABELLED."""
     is_paper = settings.recipe == "paper"
     schedule = schedule_for(settings.method, settings.recipe, target.regime, settings)
-    first_head = None
+    first_head = refiner = None
     if is_paper:
         beliefs = evidence.given
     elif target.regime == "fine-tune":
@@ -113,7 +113,8 @@ def train(
         found = train(target.frozen(), evidence, for_head, head_trainer, validation)
         first_head, beliefs = found.head, (found.survey()[1] * found.head.sharpness).softmax(dim=1)
     else:
-        beliefs = refine(target.features, evidence, settings.without)
+        refiner = Refiner(target.features, evidence, settings.without)
+        beliefs = refiner.refine()
 
     for stage in range(trainer.first_stage, schedule.rounds):
         trainer.begin(stage)
@@ -127,14 +128,18 @@ def train(
         trainer.fit(objective, schedule, stage, f"Round {stage + 1} of {schedule.rounds}")
         trainer.history["noise_rates"].append(round(objective.noise_rate.item(), 5))
 
+        if stage + 1 == schedule.rounds:
+            break
         features, logits = student.survey()
         beliefs = logits.softmax(dim=1)  # line 13: the student becomes the next black box
-        if not is_paper and stage + 1 < schedule.rounds:
-            features = target.features if target.regime == "head" else features
-            beliefs = refine(features, evidence, settings.without, start=beliefs)
+        if not is_paper:
+            if refiner is None or student.encoder is not None:  # its features have changed
+                refiner = Refiner(features, evidence, settings.without)
+            beliefs = refiner.refine(start=beliefs)
     if objective.beliefs is not None:
         # Training on its own labels leaves a student overconfident; the refined beliefs are not.
-        head.sharpness.fill_(sharpness_for(logits, objective.beliefs.amax(dim=1).mean().item()))
+        wanted = objective.beliefs.amax(dim=1).mean().item()
+        head.sharpness.fill_(sharpness_for(student.survey()[1], wanted))
     return student
 
 
@@ -149,7 +154,7 @@ def _noise_rate(
         return settings.noise_rate
     confidence, labels = beliefs.max(dim=1)
     has_label = confidence > 0
-    if validation is not None and (is_checked := has_label & (validation != NO_LABEL)).any():
+    if validation is not None and (is_checked := has_label & (validation != UNLABELLED)).any():
         return (labels != validation)[is_checked].float().mean().item()  # eq. 7
     if is_unscored:  # eq. 8 would call every bare label clean, so its neighbours vouch for it
         graph = Neighbourhoods(target.features[has_label], beliefs.shape[1]).near

@@ -32,50 +32,60 @@ _AGREEMENT_TOLERANCE = 0.03
 _LEAST_CONFIDENCE = 0.55
 
 
-def refine(
-    features: Tensor, evidence: Evidence, without: Collection[str] = (), start: Tensor | None = None
-) -> Tensor:
-    """Calibrated class probabilities (n, K) for every image, answered or not.
+class Refiner:
+    """The answers, set among the neighbours that one set of features gives."""
 
-    Args:
-        features: (n, D), of any scale.
-        without: Parts to leave out: "prior", "graph", "centroids", "trust".
-        start: (n, K) an earlier student's probabilities, to go on from.
-    """
-    tempered = answers = evidence.tempered(_CONFIDENCE)
-    space, graphs, among_asked, plain = find_neighbours(features, evidence, tempered)
-    class_count = effective_class_count(tempered)
-    if "prior" not in without:
-        answers = _debiased(tempered, among_asked.near)
-    has_graph = "graph" not in without or not evidence.is_whole  # else most would have no vote
-    vote_reach, posterior_reach = (_VOTE_REACH, _POSTERIOR_REACH) if has_graph else (0, 0)
-    # With few answers for each class, a class that looks small was more likely overlooked.
-    prior_weight = 0.2 - 2 * class_count / len(answers)
+    def __init__(self, features: Tensor, evidence: Evidence, without: Collection[str] = ()) -> None:
+        """
+        Args:
+            features: (n, D), of any scale.
+            without: Parts to leave out: "prior", "graph", "centroids", "trust".
+        """
+        self._evidence, self._without = evidence, without
+        self._tempered = self._answers = evidence.tempered(_CONFIDENCE)
+        self._neighbours = find_neighbours(features, evidence, self._tempered)
+        if "prior" not in without:
+            self._answers = _debiased(self._tempered, self._neighbours.among_asked.near)
 
-    iterations = _ITERATIONS if start is None else _ITERATIONS // 3
-    if start is None:
-        start = graphs.wide.smooth(evidence.in_place(answers), vote_reach, steps=20)
-    posterior = functional.one_hot(start.argmax(dim=1), answers.shape[1]).float()
-    for _ in range(iterations):
-        prior = posterior.mean(dim=0) + 1e-6
-        levelled = answers if "prior" in without else balance(answers, prior, steps=5)
-        votes = normalise(graphs.wide.smooth(evidence.in_place(levelled), vote_reach, steps=8))
-        scores = (votes + 1e-9).log_()
-        if "centroids" not in without:
-            scores.add_(_centroid_cosines(space, posterior), alpha=_CENTROID_WEIGHT)
-            scores.add_(prior.log(), alpha=prior_weight)
-        # The floor keeps the arithmetic out of subnormal numbers, which are very slow.
-        sharpened = scores.log_softmax(dim=1).clamp_(min=-30).exp_()
-        previous, posterior = posterior, graphs.near.smooth(sharpened, posterior_reach, steps=4)
-        if torch.dist(posterior, previous, p=1) < _SETTLED * len(posterior):
-            break
+    def refine(self, start: Tensor | None = None) -> Tensor:
+        """Calibrated class probabilities (n, K) for every image, answered or not.
 
-    if "trust" not in without:
-        cosines = _centroid_cosines(plain, posterior)
-        posterior = with_own_answers(
-            posterior, cosines, evidence, tempered, graphs.wide, class_count
-        )
-    return _calibrated(posterior, votes)
+        `start` (n, K) holds an earlier student's probabilities, to go on from.
+        """
+        posterior, votes = self._iterate(start)
+        if "trust" not in self._without:
+            cosines = _centroid_cosines(self._neighbours.plain, posterior)
+            graph = self._neighbours.graphs.wide
+            posterior = with_own_answers(posterior, cosines, self._evidence, self._tempered, graph)
+        return _calibrated(posterior, votes)
+
+    def _iterate(self, start: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The posterior, and the neighbours' votes that went into it; both (n, K)."""
+        evidence, without, answers = self._evidence, self._without, self._answers
+        space, graphs = self._neighbours.space, self._neighbours.graphs
+        has_graph = "graph" not in without or not evidence.is_whole  # else most would have no vote
+        vote_reach, posterior_reach = (_VOTE_REACH, _POSTERIOR_REACH) if has_graph else (0, 0)
+        # With few answers for each class, a class that looks small was more likely overlooked.
+        prior_weight = 0.2 - 2 * effective_class_count(self._tempered) / len(answers)
+
+        iterations = _ITERATIONS if start is None else _ITERATIONS // 3
+        if start is None:
+            start = graphs.wide.smooth(evidence.in_place(answers), vote_reach, steps=20)
+        posterior = functional.one_hot(start.argmax(dim=1), answers.shape[1]).float()
+        for _ in range(iterations):
+            prior = posterior.mean(dim=0) + 1e-6
+            levelled = answers if "prior" in without else balance(answers, prior, steps=5)
+            votes = normalise(graphs.wide.smooth(evidence.in_place(levelled), vote_reach, steps=8))
+            scores = (votes + 1e-9).log_()
+            if "centroids" not in without:
+                scores.add_(_centroid_cosines(space, posterior), alpha=_CENTROID_WEIGHT)
+                scores.add_(prior.log(), alpha=prior_weight)
+            # The floor keeps the arithmetic out of subnormal numbers, which are very slow.
+            sharpened = scores.log_softmax(dim=1).clamp_(min=-30).exp_()
+            previous, posterior = posterior, graphs.near.smooth(sharpened, posterior_reach, steps=4)
+            if torch.dist(posterior, previous, p=1) < _SETTLED * len(posterior):
+                break
+        return posterior, votes
 
 
 def _debiased(answers: Tensor, graph: Graph) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from bbda.methods.evidence import Evidence, balance, log_of, normalise
+from bbda.methods.evidence import Evidence, balance, effective_class_count, log_of, normalise
 from bbda.methods.graph import Graph
 
 _EVEN_ODDS = 4.3
@@ -18,12 +18,7 @@ _MOST_CLARITY = 10.0
 
 
 def with_own_answers(
-    posterior: Tensor,
-    cosines: Tensor,
-    evidence: Evidence,
-    answers: Tensor,
-    graph: Graph,
-    class_count: float,
+    posterior: Tensor, cosines: Tensor, evidence: Evidence, answers: Tensor, graph: Graph
 ) -> Tensor:
     """The `posterior` (n, K), with each image's own answer weighed in.
 
@@ -48,7 +43,7 @@ def with_own_answers(
         odds *= ratio
         # The fewer margins are read, the more alike any two classifiers look.
         by_clarity = (ratio / _EVEN_CLARITY) ** 10 * (exact / len(answers)) ** 6
-    scarcity = (_FEW_IMAGES_A_CLASS * class_count / len(posterior)) ** 2
+    scarcity = (_FEW_IMAGES_A_CLASS * effective_class_count(answers) / len(posterior)) ** 2
 
     # A good source's stray errors are still put right by the closest images.
     own = evidence.in_place(answers)

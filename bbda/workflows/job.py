@@ -16,7 +16,7 @@ from torch import Tensor
 
 import bbda
 from bbda.errors import InputError
-from bbda.evaluation.labels import UNLABELLED, read_truth
+from bbda.evaluation.labels import read_truth
 from bbda.methods.target import Target
 from bbda.models.embedding import embed
 from bbda.models.encoder import Encoder, create_encoder
@@ -24,7 +24,7 @@ from bbda.models.inputs import drop_failures, open_inputs
 from bbda.models.model import Model
 from bbda.models.pixels import load_pixels
 from bbda.models.strokes import stroke_features
-from bbda.predictions import Predictions
+from bbda.predictions import UNLABELLED, Predictions
 from bbda.runs import Run
 from bbda.settings.querying import QuerySettings
 from bbda.settings.training import TrainingSettings

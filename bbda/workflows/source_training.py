@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from bbda.errors import InputError
-from bbda.evaluation.labels import NONE_OF_THESE, UNLABELLED, folder_labels, read_labels
+from bbda.evaluation.labels import NONE_OF_THESE, folder_labels, read_labels
 from bbda.images import ImageSet
 from bbda.methods import supervised
 from bbda.methods.recipes import schedule_for
 from bbda.names import some_of, spelling_key
-from bbda.predictions import UNANSWERED, Predictions
+from bbda.predictions import UNANSWERED, UNLABELLED, Predictions
 from bbda.runs import Run
 from bbda.settings.training import TrainingSettings
 from bbda.workflows.job import starting

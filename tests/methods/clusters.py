@@ -4,6 +4,7 @@ import torch
 from torch.nn import functional
 
 from bbda.methods.evidence import Evidence
+from bbda.methods.refinement import Refiner
 
 
 def clustered(sizes, seed=0, noise=0.9, width=48):
@@ -23,6 +24,10 @@ def source_logits(truth, class_count, signal=2.0, bias=0.0):
 def evidence_of(logits, answered=None):
     answered = torch.ones(len(logits), dtype=torch.bool) if answered is None else answered
     return Evidence(logits.softmax(dim=1) * answered[:, None], answered, False, [])
+
+
+def refine(features, evidence, without=()):
+    return Refiner(features, evidence, without).refine()
 
 
 def accuracy(scores, truth):

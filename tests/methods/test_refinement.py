@@ -2,8 +2,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from bbda.methods.refinement import refine
-from tests.methods.clusters import accuracy, clustered, evidence_of, source_logits
+from tests.methods.clusters import accuracy, clustered, evidence_of, refine, source_logits
 
 SEEDS = range(3)
 
