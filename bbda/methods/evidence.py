@@ -75,13 +75,12 @@ class Evidence:
         return temper(mean.to(self.given.device)[self.answered], confidence)
 
 
-def temper(probabilities: Tensor, confidence: float, share: float = 1.0) -> Tensor:
-    """Rescale the logits so that the mean top probability of the surest `share` of the rows lies
-    `confidence` of the way from chance to 1. Doubling or halving them therefore changes nothing."""
+def temper(probabilities: Tensor, confidence: float) -> Tensor:
+    """Rescale the logits so that the mean top probability lies `confidence` of the way from
+    chance to 1. Doubling or halving a source's logits therefore changes nothing."""
     logits = log_of(probabilities)
     chance = 1 / logits.shape[1]
-    wanted = chance + confidence * (1 - chance)
-    return (logits * sharpness_for(logits, wanted, share)).softmax(dim=1)
+    return (logits * sharpness_for(logits, chance + confidence * (1 - chance))).softmax(dim=1)
 
 
 def log_of(probabilities: Tensor) -> Tensor:
@@ -89,7 +88,8 @@ def log_of(probabilities: Tensor) -> Tensor:
 
 
 def sharpness_for(logits: Tensor, mean_confidence: float, share: float = 1.0) -> float:
-    """The factor on `logits` (n, K) that gives this mean top probability, by bisection."""
+    """The factor on `logits` (n, K) that gives the surest `share` of the rows this mean top
+    probability, by bisection."""
     sample = logits[:: max(1, len(logits) // 4096)]
     low, high = -8.0, 8.0
     for _ in range(16):

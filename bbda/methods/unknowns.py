@@ -19,13 +19,11 @@ from bbda.methods.evidence import (
     log_of,
     normalise,
     sharpness_for,
-    temper,
 )
 from bbda.methods.search import k_means
 from bbda.models.heads import certainty
 
 _CONFIDENCE = 0.5
-_SUREST_CONFIDENCE, _SUREST_SHARE = 0.8, 0.25
 _BALANCE_STRENGTH = 0.6
 
 _REACH, _SHORT_REACH = 0.95, 0.6
@@ -33,15 +31,15 @@ _CLUSTERS_A_CLASS = (1.2, 1.4, 1.6, 1.8, 2, 2.4, 2.8, 3.2, 3.6)
 _SPARE_CLASSES = 5
 _CLUSTER_WEIGHT = 0.9
 
-_LABEL_POWER = 1.5
+_LABEL_POWER = 1.4
 """Brings the certainty of pooled bare labels to the scale of that of scores."""
 _USUAL_NOISE, _NOISE_RANGE = 0.37, 0.28
 _POOLED_CONFIDENCE = 0.75
 
 _REFERENCE_QUANTILE = 0.97
-_PEAK_POWER = 0.8
-_UNKNOWN_RATIO = 0.38
-_ALWAYS_UNKNOWN, _ALWAYS_KNOWN = 0.29, 0.41
+_SUREST_QUANTILE = 0.8
+_UNKNOWN_RATIO = 0.47
+_ALWAYS_UNKNOWN, _ALWAYS_KNOWN = 0.33, 0.47
 """Shares of the reference images' familiarity. The widest gap may lie outside them: among known
 classes, or among unknown ones."""
 _STEEPNESS = 10.0
@@ -58,8 +56,6 @@ def separate(
     """
     tempered = evidence.tempered(_CONFIDENCE)
     neighbours = find_neighbours(features, evidence, tempered)
-    # The surest answers set the scale, since any share of the others may be of unknown classes.
-    tempered = temper(tempered, _SUREST_CONFIDENCE, _SUREST_SHARE)
     answers = balance(tempered, strength=0 if "prior" in without else _BALANCE_STRENGTH)
     logits = log_of(tempered)
     columns = [answers, logits - logits.mean(dim=0), certainty(answers)[:, None]]
@@ -121,7 +117,7 @@ def _known(familiarity: Tensor, votes: Tensor) -> Tensor:
     # An unknown class that resembles a known one still falls short of that class's own images.
     labels = votes.argmax(dim=1)
     peaks = torch.zeros_like(votes[0]).scatter_reduce_(0, labels, familiarity, "amax")
-    familiarity = familiarity * (familiarity / peaks[labels].clamp(min=1e-9)) ** _PEAK_POWER
+    familiarity = familiarity * (familiarity / peaks[labels].clamp(min=1e-9)).sqrt()
     threshold = min(max(_natural_cut(familiarity), _ALWAYS_UNKNOWN), _ALWAYS_KNOWN)
     return torch.sigmoid(_STEEPNESS * (familiarity / threshold).log())
 
@@ -141,18 +137,17 @@ def _cluster_means(values: Tensor, features: Tensor, class_count: float, seed: i
 def _natural_cut(familiarity: Tensor) -> float:
     """The highest cut, up to Otsu's, that leaves the images below it far less familiar on average
     than those above. Otsu's rule alone would split a target that has no unknown class in half."""
-    ordered = (
-        familiarity.double().sqrt().sort().values
-    )  # the root evens out the two groups' spreads
+    # The spread among the surest images says nothing about where the unknown ones end.
+    ordered = familiarity.clamp(max=familiarity.quantile(_SUREST_QUANTILE)).double().sort().values
     below = torch.arange(1, len(ordered), device=ordered.device)
     above = len(ordered) - below
     sums = ordered.cumsum(dim=0)[:-1]
     low, high = sums / below, (ordered.sum() - sums) / above
     otsu = (below * above * (high - low) ** 2).argmax()
-    cuts = ((low**2 <= _UNKNOWN_RATIO * high**2) & (below <= otsu + 1)).nonzero()
+    cuts = ((low <= _UNKNOWN_RATIO * high) & (below <= otsu + 1)).nonzero()
     if len(cuts) == 0:
-        return _UNKNOWN_RATIO * familiarity.mean().item()
-    return ordered[int(cuts[-1]) : int(cuts[-1]) + 2].square().mean().item()
+        return _UNKNOWN_RATIO * ordered.mean().item()
+    return ordered[int(cuts[-1]) : int(cuts[-1]) + 2].mean().item()
 
 
 def _softened(votes: Tensor, wanted: Tensor) -> Tensor:
