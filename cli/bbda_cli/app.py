@@ -94,8 +94,8 @@ def _interrupts_kept_plain() -> Iterator[None]:
         signal.signal(signal.SIGINT, interrupt)
     try:
         yield
-    except Exception as error:
-        if pressed:
+    except BaseException as error:  # a panic in a Rust library is no `Exception`
+        if pressed and not isinstance(error, SystemExit):
             raise KeyboardInterrupt from error
         raise
     finally:

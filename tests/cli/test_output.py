@@ -104,11 +104,12 @@ def test_redirected_output_is_utf_8_whatever_the_code_page():
     assert done.stdout.decode().startswith("写真")
 
 
-def test_ctrl_c_is_an_interrupt_even_if_a_library_disguises_it(adapt, monkeypatch):
+@pytest.mark.parametrize("disguise", [ValueError, BaseException])
+def test_ctrl_c_is_an_interrupt_even_if_a_library_disguises_it(adapt, monkeypatch, disguise):
     def load_as_torch_does(file):
         with suppress(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
-        raise ValueError("could not determine the shape of object type")
+        raise disguise("could not determine the shape of object type")
 
     monkeypatch.setattr("bbda.models.weights.load_file", load_as_torch_does)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
