@@ -95,7 +95,8 @@ def _interrupts_kept_plain() -> Iterator[None]:
     try:
         yield
     except BaseException as error:  # a panic in a Rust library is no `Exception`
-        if pressed and not isinstance(error, SystemExit):
+        succeeded = isinstance(error, SystemExit) and not error.code  # how `serve` stops
+        if pressed and not succeeded:
             raise KeyboardInterrupt from error
         raise
     finally:

@@ -104,7 +104,7 @@ def test_redirected_output_is_utf_8_whatever_the_code_page():
     assert done.stdout.decode().startswith("写真")
 
 
-@pytest.mark.parametrize("disguise", [ValueError, BaseException])
+@pytest.mark.parametrize("disguise", [ValueError, EOFError, BaseException])
 def test_ctrl_c_is_an_interrupt_even_if_a_library_disguises_it(adapt, monkeypatch, disguise):
     def load_as_torch_does(file):
         with suppress(KeyboardInterrupt):
