@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import save
 from torch import Tensor
 
 from bbda.errors import InputError
 from bbda.images import ImageSet, scan
 from bbda.models.encoder import Encoder
+from bbda.models.weights import weights_digest
 from bbda.storage import replacing
 from bbda.tables import path_key
 
@@ -52,8 +52,7 @@ def check_made_by(encoder: Encoder, file: Path) -> None:
 
 
 def _fingerprint(encoder: Encoder) -> str:
-    weights = {name: value.cpu().contiguous() for name, value in encoder.state_dict().items()}
-    return f"{encoder.preprocessing.size}:{hashlib.sha256(save(weights)).hexdigest()}"
+    return f"{encoder.preprocessing.size}:{weights_digest(encoder)}"
 
 
 def _read_embeddings(file: Path) -> tuple[ImageSet, Tensor]:
