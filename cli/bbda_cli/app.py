@@ -95,7 +95,7 @@ def _interrupts_kept_plain() -> Iterator[None]:
     try:
         yield
     except BaseException as error:  # a panic in a Rust library is no `Exception`
-        succeeded = isinstance(error, SystemExit) and not error.code  # how `serve` stops
+        succeeded = isinstance(error, SystemExit) and not error.code  # Typer always exits
         if pressed and not succeeded:
             raise KeyboardInterrupt from error
         raise
