@@ -91,7 +91,8 @@ def test_two_tabs_add_to_each_others_answers(run, open_page, tmp_path):
     second.locator("#progress", has_text="20 of 60 answered").wait_for()
     second.keyboard.press("Space")
     second.keyboard.press("0")
-    first.locator("#steps .answered").nth(19).wait_for()
+    first.locator("#steps button").nth(1).click()
+    first.locator("#none.chosen").wait_for()
     expected = [path.split("/")[0] for path in made.paths[:20]]
     expected[1] = "(none of these)"
     assert saved_labels(second, tmp_path) == expected + [""] * 40
@@ -110,6 +111,14 @@ def test_the_search_finds_unknown_and_an_empty_one_answers_nothing(run, open_pag
         page.keyboard.press(key)
     page.keyboard.type("unkn\nnone\n")
     assert saved_labels(page, tmp_path)[:4] == ["", "(none of these)", "(none of these)", ""]
+
+
+@pytest.mark.parametrize(("classes", "keys"), [("0179", "1-07"), (["1", "10", "7"], "1\n-10\n7\n")])
+def test_a_digit_gives_the_class_that_it_spells(open_page, tmp_path, classes, keys):
+    page = open_page(bbda.review(make_run(tmp_path, *[[2] * 4] * 3, classes)).page)
+    page.keyboard.type(keys)
+    third = "0" if "0" in classes else "10"
+    assert saved_labels(page, tmp_path) == ["1", "(none of these)", third, "7"]
 
 
 def test_space_skips_after_a_click_on_save(run, open_page):

@@ -20,8 +20,17 @@ function button(text, action, classes = {}) {
 }
 
 function withKey(key, made) {
-  made.prepend(Object.assign(document.createElement("kbd"), { textContent: key }), " ");
+  if (key) made.prepend(Object.assign(document.createElement("kbd"), { textContent: key }), " ");
   return made;
+}
+
+// The key of each answer that has one: digits for the `offered` classes, and 0 for `none`. But
+// where names begin with digits, a digit must never stand for another class than the one it spells.
+function keysOf(classes, offered, none) {
+  const numbered = classes.filter((name) => /^\d/.test(name));
+  if (!numbered.length) return new Map([...offered.map((name, at) => [name, `${at + 1}`]), [none, "0"]]);
+  const keyed = numbered.every((name) => name.length === 1) ? numbered : [];
+  return new Map([...keyed.map((name) => [name, name]), [none, "-"]]);
 }
 
 // The positions of the spellings that hold `wanted`, best match first.

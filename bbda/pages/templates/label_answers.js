@@ -1,6 +1,6 @@
 // The panel of classes beside the images: number keys, the search, and new classes.
 
-const NONE = document.body.dataset.none;
+const NONE = element("answers").dataset.none;
 const NUMBER_KEYS = 9;
 const search = element("search");
 const titleOf = (name) => (name === NONE ? NONE_TITLE : name);
@@ -17,21 +17,13 @@ const panel = {
   show(state, { suggested, label, guess }) {
     Object.assign(this, { classes: state.classes, chosen: label });
     // A few classes keep their keys from image to image. Among many, the likeliest get them.
-    const keyed = state.run_classes <= NUMBER_KEYS ? state.classes : suggested;
-    this.shown = [...keyed.slice(0, NUMBER_KEYS), NONE];
-    let keys = this.shown.map((name, at) => (name === NONE ? "0" : `${at + 1}`));
-    // Where names are numbers, a digit must never stand for another class than the one it spells.
-    const numbered = state.classes.filter((name) => /^\d/.test(name));
-    if (numbered.length) {
-      const areDigits = numbered.every((name) => name.length === 1);
-      if (areDigits) this.shown = [...numbered, NONE];
-      keys = this.shown.map((name) => (name === NONE ? "-" : areDigits ? name : null));
-    }
-    this.keys = new Map(keys.map((key, at) => [key, this.shown[at]]));
+    const offered = (state.run_classes <= NUMBER_KEYS ? state.classes : suggested).slice(0, NUMBER_KEYS);
+    const keys = keysOf(state.classes, offered, NONE);
+    this.shown = keys.size > 1 ? [...keys.keys()] : [...offered, NONE];
+    this.keys = new Map([...keys].map(([name, key]) => [key, name]));
     element("suggested").replaceChildren(
-      ...this.shown.map((name, at) => {
-        const made = this.choice(name, { wide: name === NONE });
-        if (keys[at]) withKey(keys[at], made);
+      ...this.shown.map((name) => {
+        const made = withKey(keys.get(name), this.choice(name, { wide: name === NONE }));
         if (name === guess) made.append(" ", make("small", "the model's guess"));
         return made;
       }),

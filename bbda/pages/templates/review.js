@@ -34,6 +34,7 @@ let position = 0;
 while (position < sample.items.length && answerTo(position) !== null) position += 1;
 let matches = [];
 let highlighted = 0;
+let answerKeys = {};
 
 function choice(index, chosen, isHighlighted) {
   const classes = { chosen: chosen === index, highlighted: isHighlighted };
@@ -73,9 +74,16 @@ function show() {
   element("picture").hidden = !item.picture;
   element("missing").hidden = Boolean(item.picture);
   if (item.picture) element("picture").src = item.picture;
-  element("suggested").replaceChildren(
-    ...item.suggested.map((index, at) => withKey(at + 1, choice(index, answers[position], false))),
+  const keys = keysOf(sample.classes, item.suggested.map((index) => titles[index]), NONE_TITLE);
+  answerKeys = Object.fromEntries(
+    [...keys].map(([title, key]) => [key, () => answer(titles.indexOf(title))]),
   );
+  element("suggested").replaceChildren(
+    ...item.suggested.map((index) =>
+      withKey(keys.get(titles[index]), choice(index, answers[position], false)),
+    ),
+  );
+  element("none").firstChild.textContent = keys.get(NONE_TITLE);
   element("none").classList.toggle("chosen", answers[position] === NONE);
   showClasses();
 }
@@ -124,9 +132,6 @@ const searchKeys = {
 };
 const emptySearchKeys = { ...searchKeys, " ": () => answer(SKIPPED) };
 const pageKeys = {
-  1: () => answer(sample.items[position]?.suggested[0]),
-  2: () => answer(sample.items[position]?.suggested[1]),
-  0: () => answer(NONE),
   " ": () => answer(SKIPPED),
   "/": () => search.focus(),
   ArrowLeft: () => goTo(position - 1),
@@ -139,7 +144,8 @@ document.onkeydown = (event) => {
   const pressesButton = event.target.matches("button") && [" ", "Enter"].includes(event.key);
   if (pressesButton || event.altKey || event.isComposing) return;
   const keysInSearch = search.value ? searchKeys : emptySearchKeys;
-  const keys = isCommand ? { s: save } : event.target === search ? keysInSearch : pageKeys;
+  const keysOnScreen = event.target === search ? keysInSearch : { ...answerKeys, ...pageKeys };
+  const keys = isCommand ? { s: save } : keysOnScreen;
   if (keys[event.key]) {
     event.preventDefault();
     // A key held a moment too long must not answer for images that nobody has seen.
