@@ -34,29 +34,32 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 
-Job = Callable[[], Any]
+Responder = Callable[[], Any]
+"""Does what one request asks, and returns the reply's JSON."""
 
 
-class LabellingPage:
+class LabellingServer:
     """Requests arrive in a background thread, and `work` does what they ask, one at a time.
 
-    So the jobs need no lock, and Ctrl-C can interrupt the training of the new run.
+    So the responders need no lock, and Ctrl-C can interrupt the training of the new run.
 
     Args:
-        job_for: From a request's action and JSON to the job whose result is the reply, or None.
-            The sitting is over once the job for the action `end` has succeeded.
+        responder_for: Takes a request's action and JSON. It gives None for an invalid request.
     """
 
     def __init__(
-        self, run_folder: Path, label_file: Path, job_for: Callable[[str, Any], Job | None]
+        self,
+        run_folder: Path,
+        label_file: Path,
+        responder_for: Callable[[str, Any], Responder | None],
     ) -> None:
-        self._job_for = job_for
+        self._responder_for = responder_for
         name, file = run_folder.resolve().name, str(label_file.absolute())
         self._html = render_page("label.html", name=name, file=file, none_label=NONE_OF_THESE)
         # In the path, not in a cookie, which a browser would send to every port of this host.
         self._token = secrets.token_urlsafe(24)
         self._ticket: str | None = secrets.token_urlsafe(24)
-        self._jobs = SimpleQueue[tuple[str, Job, Future[Any]]]()
+        self._requests = SimpleQueue[tuple[str, Responder, Future[Any]]]()
 
     @contextmanager
     def serving(self, port: int) -> Iterator[tuple[str, str]]:
@@ -73,15 +76,15 @@ class LabellingPage:
             yield f"{root}/{self._token}/", f"{root}/{self._ticket}/"
 
     def work(self) -> None:
-        """Return when the user ends the sitting."""
+        """Return once a request with the action `end` has succeeded."""
         while True:
             try:
-                action, job, reply = self._jobs.get(timeout=1)
+                action, respond, reply = self._requests.get(timeout=1)
             except Empty:  # on Windows, Ctrl-C does not end an endless wait
                 continue
             if reply.set_running_or_notify_cancel():
                 try:
-                    reply.set_result(job())
+                    reply.set_result(respond())
                 except Exception as error:
                     reply.set_exception(error)
                 if action == "end" and reply.exception() is None:
@@ -112,16 +115,16 @@ class LabellingPage:
             raise web.HTTPUnsupportedMediaType(text="Send JSON.")
         action = request.match_info["action"]
         try:
-            job = self._job_for(action, await request.json())
+            respond = self._responder_for(action, await request.json())
         except ValueError:
-            job = None
-        if job is None:
+            respond = None
+        if respond is None:
             raise web.HTTPBadRequest(text="The page sends no such request.")
         try:
             if action == "pictures":  # they need no turn, and so never wait for the model
-                return web.json_response(await asyncio.to_thread(job))
+                return web.json_response(await asyncio.to_thread(respond))
             reply = Future[Any]()
-            self._jobs.put((action, job, reply))
+            self._requests.put((action, respond, reply))
             return web.json_response(await asyncio.wrap_future(reply))
         except (BbdaError, OSError) as error:
             raise web.HTTPConflict(text=str(error).encode(errors="replace").decode()) from error

@@ -9,21 +9,18 @@ import webbrowser
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from bbda.errors import InputError
-from bbda.evaluation.commands import Commands
 from bbda.files.label_log import LabelLog
 from bbda.files.storage import refuse_overwrite, user_path
 from bbda.files.tables import path_cell, write_table
 from bbda.images.labels import NONE_OF_THESE
 from bbda.names import some_of
-from bbda.pages.labelling_server import LabellingPage
 from bbda.runs import Run, open_run
-from bbda.workflows.labelling_desk import Desk
+from bbda.workflows.labelling_backend import LabellingBackend
 from bbda.workflows.relabelling import LabellingSession
+from bbda.workflows.saved_labels import SavedLabels
 
 logger = logging.getLogger(__name__)
 
@@ -80,89 +77,75 @@ def label(
     if out is not None:
         return _write_list(run, file, user_path(out), count, force)
 
-    refuse_overwrite(file, force=True)
+    refuse_overwrite(file, force=True)  # only checks that it can be written
     if run.record["backbone"] is None:
         raise InputError(
             f"{run.folder} was made from embeddings, so the page has no pictures to show. Pass "
             "--out FILE for a list of the images to label with another tool."
         )
-    session = LabellingSession(run)
-    desk = _desk(session, file, count)
-    first_rows = [question["row"] for question in desk.next_batch()["batch"]]
-    if first_rows and not any(desk.pictures([row], "large") for row in first_rows):
+    backend = LabellingBackend(_saved_labels(run, file), count)
+    first_rows = [question["row"] for question in backend.next_batch()["batch"]]
+    if first_rows and not any(backend.pictures([row], "large") for row in first_rows):
         raise InputError(
             f"The page shows the run's image files, and they are not in {run.target_dir}. Put them "
             "back, or pass --out FILE for a list of the images to label."
         )
-    made: Run | None = None
+    from bbda.pages.labelling_server import LabellingServer  # `out` need not wait for aiohttp
 
-    def end(train: bool) -> dict[str, Any]:
-        nonlocal made
-        if train and desk.new_labels():
-            made = session.finish(file, labels=desk.new_labels_by_digest())
-        return {
-            "run": made and str(made.folder),
-            "summary": made.summary() if made else [],
-            "steps": _next_steps(run, made, file),
-        }
-
-    def job_for(action: str, given: Any) -> Callable[[], Any] | None:
-        if action == "end":
-            return partial(end, train=given == {"train": True})
-        return desk.job(action, given)
-
-    page = LabellingPage(run.folder, file, job_for)
-    with page.serving(port) as (address, single_use_address):
+    server = LabellingServer(run.folder, file, backend.responder_for)
+    with server.serving(port) as (address, single_use_address):
         if on_ready is None:
             logger.warning(f"Label the images at {address}")
         else:
             on_ready(address)
         if browser and _has_desktop():  # some browsers return only when their window closes
             threading.Thread(target=webbrowser.open, args=[single_use_address], daemon=True).start()
-        page.work()
-    paths = [session.paths[row] for row in desk.new_labels()]
-    return Labelling(made, file, paths, _next_steps(run, made, file))
-
-
-def _next_steps(run: Run, made: Run | None, file: Path) -> dict[str, str]:
-    if made is None:
-        return {"To go on": Commands(run.folder).line("label", "--labels", file)}
-    return {
-        "To see what changed": Commands(made.folder, against=run.folder).line("eval"),
-        "To measure its accuracy, on other images": Commands(made.folder).line("review"),
-        "To teach it more": Commands(made.folder).line("label"),
-    }
+        server.work()
+    paths = [backend.session.paths[row] for row in backend.saved.new()]
+    return Labelling(backend.new_run, file, paths, backend.next_steps())
 
 
 def _write_list(run: Run, file: Path, out: Path, count: int, force: bool) -> Labelling:
     if out.resolve() == file.resolve():
         raise InputError(f"{out} is where your labels are kept. Name another file as --out.")
+    if out.resolve() == _teaching_file(run):
+        raise InputError(f"{out} holds the labels that taught the run. Name another file as --out.")
     refuse_overwrite(out, force)
-    session = LabellingSession(run)
-    paths = [session.paths[row] for row in _desk(session, file, count).choose(count)]
+    saved = _saved_labels(run, file)
+    session = saved.session
+    rows = session.choose(session.learn(saved.new_by_digest()), count)
+    paths = [session.paths[row] for row in rows]
     write_table(out, ("path", "label"), ((path_cell(path), "") for path in paths))
-    adapt = f"repeat the run's `bbda adapt` command with --labels {shlex.quote(str(out))}"
-    return Labelling(None, out, paths, {"Once it is filled in": adapt})
+    step = f"repeat the run's `bbda adapt` command with --labels {shlex.quote(str(out))}"
+    if earlier := saved.with_given():  # `adapt` starts afresh, and the list leaves these out
+        step = f"add your {len(earlier):,} earlier label(s) to it, and {step}"
+    return Labelling(None, out, paths, {"Once it is filled in": step})
 
 
-def _desk(session: LabellingSession, file: Path, count: int) -> Desk:
-    desk = Desk(session, LabelLog(file), count)
-    if saved := desk.new_labels():
-        logger.info(f"{file} has {len(saved):,} label(s) that this run has not learnt yet.")
-        if added := sorted({*saved.values()} - {*session.run.classes, NONE_OF_THESE}):
+def _saved_labels(run: Run, file: Path) -> SavedLabels:
+    saved = SavedLabels(LabellingSession(run), file)
+    if new := saved.new():
+        logger.info(f"{file} has {len(new):,} label(s) that this run has not learnt yet.")
+        if added := sorted({*new.values()} - {*run.classes, NONE_OF_THESE}):
             logger.warning(
                 f"{file} adds classes to the run's: {some_of(added)}. If those labels are for "
                 "another task, name another file as --labels."
             )
-    return desk
+    return saved
+
+
+def _teaching_file(run: Run) -> Path | None:
+    """The label file that the run was taught from, if there was one."""
+    file = (run.record.get("labels") or {}).get("file")
+    return Path(file).resolve() if file else None
 
 
 def _usual_file(run: Run) -> Path:
     """It outlives every run, and it stays out of the image folder, which may be shared."""
-    if taught_by := (run.record.get("labels") or {}).get("file"):
+    if taught_by := _teaching_file(run):
         with suppress(InputError, OSError):  # a file of another kind, which is not added to
-            if any(row.digest for row in LabelLog(Path(taught_by)).rows()):
-                return Path(taught_by)
+            if any(row.digest for row in LabelLog(taught_by).rows()):
+                return taught_by
     folder = Path.cwd().resolve()
     for avoided in (run.folder.resolve(), run.target_dir.resolve()):
         if folder.is_relative_to(avoided):

@@ -9,7 +9,7 @@ import pytest
 import bbda
 from bbda.files.label_files import labels_by_digest
 from bbda.images.labels import NONE_OF_THESE
-from bbda.pages.labelling_server import LabellingPage
+from bbda.pages.labelling_server import LabellingServer
 from tests.labelling.sittings import ask, request, sitting, truths
 from tests.labelling.sittings import run as run
 from tests.workflows import scenes
@@ -88,7 +88,7 @@ def test_only_the_page_itself_is_answered(run):
 
 
 def test_the_address_on_a_browsers_command_line_works_once():
-    with LabellingPage(Path("run"), FILE, lambda *_: None).serving(0) as (url, single_use):
+    with LabellingServer(Path("run"), FILE, lambda *_: None).serving(0) as (url, single_use):
         assert [request(address)[0] for address in (single_use, single_use, url)] == [303, 403, 200]
 
 
@@ -110,6 +110,14 @@ def test_a_filled_in_list_teaches_and_the_file_stays_out_of_the_images(run, monk
     with sitting(run) as (_, result):
         pass
     assert result.result().labels == run.target_dir.resolve().parent / FILE
+
+
+def test_a_second_list_does_not_cost_the_first_ones_labels(cli, run):
+    scenes.write_rows("first.csv", [["path", "label"], ["ring/0.png", "ring"]])
+    np.savez("rows.npz", embeddings=run.features.astype(np.float32), paths=run.paths)
+    bbda.adapt("iterlnl", run.folder.parent / "answers.csv", "rows.npz", labels="first.csv")
+    scenes.assert_refused(cli("label", "--out", "first.csv", "--force"), "taught the run")
+    assert "add your 1 earlier label(s)" in cli("label", "--out", "second.csv").stdout
 
 
 def test_a_run_from_embeddings_gets_a_list_and_no_page(cli, run):
