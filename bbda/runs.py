@@ -1,4 +1,4 @@
-"""The run folder: reading a finished run, and finding the latest one. Loads no torch."""
+"""The run folder's files, a finished run as read from them, and the latest run. Loads no torch."""
 
 import hashlib
 import json
@@ -35,9 +35,9 @@ REPORT_FILE = "report.html"
 
 _REQUIRED_KEYS = {
     *("finished_at", "settings", "classes", "unknown_threshold", "backbone", "target_dir"),
-    *("sources", "counts", "checks", "history"),
+    *("method", "sources", "counts", "checks", "history"),
 }
-_SCORES = ("best_class", "class_probability", "unknown_score")
+_PREDICTION_ARRAYS = ("best_class", "class_probability", "unknown_score")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,6 +53,11 @@ class Run:
     @property
     def classes(self) -> list[str]:
         return self.record["classes"]
+
+    @property
+    def is_supervised(self) -> bool:
+        """Whether `train-source` made it, so that every one of its images taught it."""
+        return self.record["method"] == "supervised"
 
     @property
     def target_dir(self) -> Path:
@@ -110,7 +115,7 @@ class Run:
         if not (self.folder / UNSEEN_FILE).exists():
             return None
         stored = _arrays(self.folder / UNSEEN_FILE)
-        best_class, probability, unknown = (stored[name] for name in _SCORES)
+        best_class, probability, unknown = (stored[name] for name in _PREDICTION_ARRAYS)
         threshold = self.record["unknown_threshold"]
         return Predictions(self.paths, self.classes, best_class, probability, unknown, threshold)
 
@@ -145,7 +150,9 @@ class Run:
         return _arrays(self.folder / DETAILS_FILE)
 
     def _predictions(self, owner: str, unknown_threshold: float | None) -> Predictions:
-        best_class, probability, unknown = (self._details[f"{owner}.{name}"] for name in _SCORES)
+        best_class, probability, unknown = (
+            self._details[f"{owner}.{name}"] for name in _PREDICTION_ARRAYS
+        )
         return Predictions(
             self.paths,
             self.classes,
@@ -217,7 +224,7 @@ def write_details(
     for name, texts in (("paths", predictions.paths), ("digests", digests)):
         arrays[name] = np.frombuffer(json.dumps(list(texts)).encode(), np.uint8)
     for owner, scores in (("adapted", predictions), ("source", source_predictions)):
-        arrays |= {f"{owner}.{name}": getattr(scores, name) for name in _SCORES}
+        arrays |= {f"{owner}.{name}": getattr(scores, name) for name in _PREDICTION_ARRAYS}
     with replacing(folder / DETAILS_FILE) as scratch:
         scratch.write_bytes(save({name: np.ascontiguousarray(a) for name, a in arrays.items()}))
 
@@ -225,7 +232,7 @@ def write_details(
 def write_unseen_scores(file: Path, scores: list[np.ndarray]) -> None:
     """Store the best classes, probabilities and unknown scores of `unseen_predictions`."""
     with replacing(file) as scratch:
-        scratch.write_bytes(save(dict(zip(_SCORES, scores, strict=True))))
+        scratch.write_bytes(save(dict(zip(_PREDICTION_ARRAYS, scores, strict=True))))
 
 
 def remember_as_latest(folder: Path) -> None:
@@ -247,7 +254,7 @@ def _latest_run() -> Path:
     for folder in folders:
         try:
             record = read_record(folder)
-            if record and record["finished"] and record.get("method") != "supervised":
+            if record and record["finished"] and not Run(folder, record).is_supervised:
                 finished[folder] = record["finished_at"]
         except InputError as error:  # other tools write runs/*/run.json too
             logger.warning(f"Passed over a run: {error}")

@@ -18,8 +18,9 @@ import numpy as np
 
 import bbda
 from bbda.evaluation.classifiers import Classifiers, on_own_images
-from bbda.evaluation.comparison import post_stratified, read_labels_for
-from bbda.evaluation.new_images import accuracy_as_new, promise_checks
+from bbda.evaluation.comparison import read_labels_for
+from bbda.evaluation.draws import post_stratified
+from bbda.evaluation.new_images import accuracy_as_new, graded_for_threshold
 from bbda.evaluation.review_plan import ReviewPlan, interleaved
 from bbda.evaluation.sample import Z_95, Sample
 from bbda.evaluation.thresholds import lowest_threshold
@@ -32,7 +33,7 @@ from benchmarks.timing import print_table
 
 
 @dataclass(frozen=True)
-class Folder:
+class LabelledRun:
     """A run, with the true label of every image."""
 
     classifiers: Classifiers
@@ -69,9 +70,9 @@ class Folder:
         return np.bincount(rows, minlength=len(self.truth)) > 0
 
 
-def accuracy_figures(folder: Folder, count: int) -> dict[str, float]:
+def accuracy_figures(labelled: LabelledRun, count: int) -> dict[str, float]:
     """Labels needed is a share of those that give Wilson's interval the same mean width."""
-    correct, population = folder.correct, folder.correct[folder.eligible]
+    correct, population = labelled.correct, labelled.correct[labelled.eligible]
     figures = {"Accuracy": population.mean()}
     sizes = np.arange(count // 4, min(4 * count, len(population)))
     hits = np.random.default_rng(0).hypergeometric(
@@ -79,7 +80,7 @@ def accuracy_figures(folder: Folder, count: int) -> dict[str, float]:
     )
     spread = np.sqrt(hits * (1 - hits / sizes) + Z_95**2 / 4).mean(axis=0)
     plain_widths = 2 * Z_95 * spread / (sizes + Z_95**2)
-    for name, draw in (("Review", folder.reviews), ("Random", folder.reweighted_samples)):
+    for name, draw in (("Review", labelled.reviews), ("Random", labelled.reweighted_samples)):
         low, high = np.array([sample.interval(correct[sample.rows]) for sample in draw(count)]).T
         width = (high - low).mean()
         figures[f"{name}: coverage"] = np.mean(
@@ -90,14 +91,14 @@ def accuracy_figures(folder: Folder, count: int) -> dict[str, float]:
     return figures
 
 
-def verdict_figures(folder: Folder, count: int) -> dict[str, float]:
-    adapted, source = folder.classifiers.adapted, folder.classifiers.source
-    source_correct, answered = source.class_indices == folder.truth, source.answered
-    source_accuracy = source_correct[answered & folder.eligible].mean()
-    true_gain = (folder.correct.astype(int) - source_correct)[answered & folder.eligible].mean()
+def verdict_figures(labelled: LabelledRun, count: int) -> dict[str, float]:
+    adapted, source = labelled.classifiers.adapted, labelled.classifiers.source
+    source_correct, answered = source.class_indices == labelled.truth, source.answered
+    source_accuracy = source_correct[answered & labelled.eligible].mean()
+    true_gain = (labelled.correct.astype(int) - source_correct)[answered & labelled.eligible].mean()
     outcomes = []
-    for sample in folder.reviews(count):
-        gain = estimate_gain(adapted, source, folder.truth, sample, is_random=True)
+    for sample in labelled.reviews(count):
+        gain = estimate_gain(adapted, source, labelled.truth, sample, is_random=True)
         within = sample.within(answered)
         low, high = within.interval(source_correct[within.rows])
         covered = gain.low <= true_gain <= gain.high
@@ -106,34 +107,39 @@ def verdict_figures(folder: Folder, count: int) -> dict[str, float]:
     return {"True gain": true_gain, **dict(zip(titles, np.mean(outcomes, axis=0), strict=True))}
 
 
-def promise_figures(folder: Folder, count: int, precision: float) -> dict[str, float]:
+def promise_figures(labelled: LabelledRun, count: int, precision: float) -> dict[str, float]:
     """Broken is a share of all the samples; accepted is a mean over those that gave a threshold."""
     figures = {}
-    own = folder.classifiers.adapted.confidence[folder.eligible], folder.correct[folder.eligible]
-    for name, draw in (("Review", folder.reviews), ("Random", folder.random_samples)):
-        checks = (promise_checks(folder.classifiers, folder.truth, one) for one in draw(count))
-        found = [lowest_threshold(each, precision) for each in checks]
+    own = (
+        labelled.classifiers.adapted.confidence[labelled.eligible],
+        labelled.correct[labelled.eligible],
+    )
+    for name, draw in (("Review", labelled.reviews), ("Random", labelled.random_samples)):
+        graded = (
+            graded_for_threshold(labelled.classifiers, labelled.truth, one) for one in draw(count)
+        )
+        found = [lowest_threshold(each, precision) for each in graded]
         thresholds = np.array([threshold for threshold in found if threshold is not None])
-        figures[f"{name}: issued"] = len(thresholds) / folder.repeats
-        for part, (confidence, correct) in (("own", own), ("new", folder.new_images)):
+        figures[f"{name}: issued"] = len(thresholds) / labelled.repeats
+        for part, (confidence, correct) in (("own", own), ("new", labelled.new_images)):
             accepted = confidence >= thresholds[:, None]
             is_broken = (accepted & correct).sum(axis=1) < precision * accepted.sum(axis=1)
-            figures[f"{name}: broken, {part}"] = is_broken.sum() / folder.repeats
+            figures[f"{name}: broken, {part}"] = is_broken.sum() / labelled.repeats
         figures[f"{name}: accepted, new"] = accepted.mean() if len(thresholds) else np.nan
     return figures
 
 
-def new_image_figures(folder: Folder) -> dict[str, float]:
+def new_image_figures(labelled: LabelledRun) -> dict[str, float]:
     """What labels for every image would say of new ones, beside the truth."""
-    everything = Sample.plain(folder.eligible, folder.eligible)
+    everything = Sample.plain(labelled.eligible, labelled.eligible)
     return {
-        "Own images": folder.correct[folder.eligible].mean(),
-        "Expected": accuracy_as_new(folder.classifiers, folder.truth, everything)[0],
-        "New images": folder.new_images[1].mean(),
+        "Own images": labelled.correct[labelled.eligible].mean(),
+        "Expected": accuracy_as_new(labelled.classifiers, labelled.truth, everything)[0],
+        "New images": labelled.new_images[1].mean(),
     }
 
 
-def adapted(task: Task, new: Task | None, taught: int, repeats: int) -> Folder:
+def adapt_task(task: Task, new: Task | None, taught: int, repeats: int) -> LabelledRun:
     """A default run that was given `taught` labels, of the images that `bbda label` asks for."""
     with TemporaryDirectory() as scratch:
         work = Path(scratch)
@@ -149,7 +155,7 @@ def adapted(task: Task, new: Task | None, taught: int, repeats: int) -> Folder:
             predictions = bbda.load(run).predict(new.link_images(work / "new"))
             truth = read_truth(None, predictions.paths, run.classes).class_indices
             new_images = predictions.confidence, predictions.class_indices == truth
-        return Folder(
+        return LabelledRun(
             classifiers, read_labels_for(classifiers, None).class_indices, repeats, new_images
         )
 
@@ -162,14 +168,14 @@ def split(task: Task, seed: int) -> tuple[Task, Task]:
 
 def show(
     title: str,
-    folders: dict[str, list[Folder]],
+    runs_by_task: dict[str, list[LabelledRun]],
     measure: Callable[..., dict[str, float]],
     *options: float,
 ) -> None:
     """A row for each task, with the mean over its runs."""
-    figures = [[measure(folder, *options) for folder in runs] for runs in folders.values()]
+    figures = [[measure(labelled, *options) for labelled in runs] for runs in runs_by_task.values()]
     table = np.ma.masked_invalid([[list(run.values()) for run in runs] for runs in figures]).mean(1)
-    rows = dict(zip(folders, table, strict=True))
+    rows = dict(zip(runs_by_task, table, strict=True))
     rows |= {"Mean": table.mean(axis=0), "Lowest": table.min(axis=0), "Highest": table.max(axis=0)}
     cells = [
         [name, *("-" if value is None else f"{value:.1%}" for value in row.tolist())]
@@ -188,22 +194,24 @@ def main() -> None:
     parser.add_argument("--splits", type=int, default=5, help="into own and new images")
     parser.add_argument("--repeats", type=int, default=2_000)
     arguments = parser.parse_args()
-    tasks, options = (
-        Data(arguments.data, laboratory=None).field,
-        (arguments.taught, arguments.repeats),
-    )
-    folders = {task.name: [adapted(task, None, *options)] for task in tasks if arguments.counts}
+    tasks = Data(arguments.data, laboratory=None).field
+    options = arguments.taught, arguments.repeats
+    runs_by_task = {
+        task.name: [adapt_task(task, None, *options)] for task in tasks if arguments.counts
+    }
     for count in arguments.counts:
-        show(f"Accuracy from {count} labels", folders, accuracy_figures, count)
-        show(f"Verdict from {count} labels", folders, verdict_figures, count)
+        show(f"Accuracy from {count} labels", runs_by_task, accuracy_figures, count)
+        show(f"Verdict from {count} labels", runs_by_task, verdict_figures, count)
     if arguments.promise_counts:
         seeds = range(arguments.splits)
-        folders = {one.name: [adapted(*split(one, s), *options) for s in seeds] for one in tasks}
-        show("Accuracy on new images", folders, new_image_figures)
+        runs_by_task = {
+            one.name: [adapt_task(*split(one, s), *options) for s in seeds] for one in tasks
+        }
+        show("Accuracy on new images", runs_by_task, new_image_figures)
     for precision in arguments.precisions:
         for count in arguments.promise_counts:
             title = f"{precision:.0%} precision from {count} labels"
-            show(title, folders, promise_figures, count, precision)
+            show(title, runs_by_task, promise_figures, count, precision)
 
 
 if __name__ == "__main__":

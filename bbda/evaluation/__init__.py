@@ -1,1 +1,1 @@
-"""Whether a run worked: scores, the verdict, label-free checks, the review and the report."""
+"""How far a run can be trusted: scores, estimates from samples, and checks without labels."""

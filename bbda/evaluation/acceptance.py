@@ -1,4 +1,4 @@
-"""The confidence from which a run's predictions can be accepted unseen, kept in its folder."""
+"""The confidence from which a run's predictions need no check, kept in its folder."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""Which predictions can be accepted unseen at a wanted precision, and what to do with the rest."""
+"""Which predictions need no check at a wanted precision, and what to do with the rest."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from bbda.evaluation.acceptance import Acceptance
 from bbda.evaluation.classifiers import Classifiers
-from bbda.evaluation.new_images import promise_checks
+from bbda.evaluation.new_images import graded_for_threshold
 from bbda.evaluation.review_plan import MAX_REVIEW
 from bbda.evaluation.sample import Sample
 from bbda.evaluation.thresholds import ASSURANCE, labels_needed, lowest_threshold
@@ -94,10 +94,10 @@ def find_automation(
     sample = replace(sample, has_label=sample.has_label & eligible)
     if not len(rows := sample.rows):
         return Automation(precision=precision, is_random=False)
-    checks = promise_checks(classifiers, truth, sample)
-    threshold = lowest_threshold(checks, precision)
+    graded = graded_for_threshold(classifiers, truth, sample)
+    threshold = lowest_threshold(graded, precision)
     if threshold is None:
-        needed, room = labels_needed(checks, precision), min(eligible.sum(), MAX_REVIEW)
+        needed, room = labels_needed(graded, precision), min(eligible.sum(), MAX_REVIEW)
         count = len(rows) + needed if needed and len(rows) + needed <= room else None
         return Automation(precision=precision, labels_needed=needed, review_count=count)
     is_accepted = adapted.confidence >= threshold
@@ -109,5 +109,6 @@ def find_automation(
         labelled=len(rows),
         unknown_threshold=adapted.unknown_threshold,
     )
-    rest = estimate_gain(adapted, classifiers.source, truth, sample.within(~is_accepted), True)
-    return Automation(precision=precision, acceptance=acceptance, gain_on_rest=rest)
+    rest = sample.within(~is_accepted)
+    gain = estimate_gain(adapted, classifiers.source, truth, rest, is_random=True)
+    return Automation(precision=precision, acceptance=acceptance, gain_on_rest=gain)

@@ -8,7 +8,8 @@ from bbda.errors import InputError
 from bbda.evaluation.acceptance import LabelOrigin, read_acceptance_and_origin, write_acceptance
 from bbda.evaluation.automation import Automation, find_automation
 from bbda.evaluation.classifiers import found_by_content, memorised_by, on_own_images
-from bbda.evaluation.comparison import Draw, draw_of, read_labels_for
+from bbda.evaluation.comparison import read_labels_for
+from bbda.evaluation.draws import Draw, draw_of
 from bbda.evaluation.evaluating import evaluate
 from bbda.runs import Run
 

@@ -80,5 +80,5 @@ def _classes_only_in(run: Run, other: Run) -> list[str]:
 
 
 def _settings(run: Run) -> dict[str, Any]:
-    settings = {"method": run.record.get("method"), **run.record["settings"]}
+    settings = {"method": run.record["method"], **run.record["settings"]}
     return {name: settings[name] for name in settings if name not in _SETTINGS_WITHOUT_EFFECT}

@@ -21,7 +21,7 @@ _SAME_CONFIDENCE = 0.02  # embeddings made in half precision move a confidence b
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Classifiers:
-    """All have the same paths and classes."""
+    """The predictions that are compared. All of them have the same paths and classes."""
 
     run: Run
     root: Path
@@ -36,7 +36,7 @@ class Classifiers:
     taught: np.ndarray
     """(n,) bool: the image's label taught one of the runs, so it is evidence about neither."""
     given_labels: np.ndarray | None = None
-    """(n,) those of the run, where these are its own images."""
+    """(n,) the labels that the run was taught with, where these are its own images."""
     memorised: np.ndarray
     """(n,) bool: a shrunk model was trained to copy its teacher's answer and confidence here."""
     is_training_set: bool = False
@@ -69,10 +69,10 @@ def on_own_images(run: Run, unknown_threshold: float | None = None) -> Classifie
         adapted=run.predictions.with_threshold(unknown_threshold),
         unseen=unseen and unseen.with_threshold(unknown_threshold),
         source=run.source_predictions,
-        taught=_among(run.digests, run.taught_digests) & (not _is_supervised(run)),
+        taught=_among(run.digests, run.taught_digests) & (not run.is_supervised),
         memorised=memorised_by(run, run.digests),
         given_labels=run.given_labels,
-        is_training_set=_is_supervised(run),
+        is_training_set=run.is_supervised,
     )
 
 
@@ -160,25 +160,21 @@ def _unseen_among(run: Run, adapted: Predictions, digests: Sequence[str]) -> Pre
     )
 
 
-def _is_supervised(run: Run) -> bool:
-    return run.record.get("method") == "supervised"
-
-
 def _taught(run: Run, predictions: Predictions, digests: Sequence[str], root: Path) -> np.ndarray:
     """(n,) bool: which of the images that `run` made `predictions` for had taught it."""
-    rows = np.flatnonzero((run.given_labels != UNLABELLED) | _is_supervised(run)).tolist()
+    rows = np.flatnonzero((run.given_labels != UNLABELLED) | run.is_supervised).tolist()
     taught = _among(digests, frozenset(run.digests[row] for row in rows))
     if run.record["backbone"] is not None and not root.is_file():
         return taught
     # A row of embeddings has no content hash that holds outside its file, so its path counts too.
     own_row, own = {run.paths[row]: row for row in rows}, run.predictions
     namesake = np.array([own_row.get(path, -1) for path in predictions.paths])
-    if _is_supervised(run):  # or a test set with the training set's names would be left out whole
+    is_same_row = namesake >= 0
+    if run.is_supervised:  # or a test set with the training set's names would be left out whole
         gap = np.abs(own.class_probability[namesake] - predictions.class_probability)
-        namesake[
-            (own.best_class[namesake] != predictions.best_class) | (gap > _SAME_CONFIDENCE)
-        ] = -1
-    return taught | (namesake >= 0)
+        is_same_row &= own.best_class[namesake] == predictions.best_class
+        is_same_row &= gap <= _SAME_CONFIDENCE
+    return taught | is_same_row
 
 
 def memorised_by(run: Run, digests: Sequence[str]) -> np.ndarray:

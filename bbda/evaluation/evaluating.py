@@ -106,10 +106,8 @@ def evaluate(
 
 def _options_of(run: Run) -> dict[str, Any]:
     """A source must see the pictures, and have its labels mapped, as it did in the run."""
-    options, class_map = (
-        {"window": run.record["settings"].get("window")},
-        run.folder / "class_map.csv",
-    )
+    options = {"window": run.record["settings"].get("window")}
+    class_map = run.folder / "class_map.csv"
     if len(run.record["sources"]) == 1 and class_map.is_file():
         options["class_map"] = class_map
     return options
@@ -117,13 +115,13 @@ def _options_of(run: Run) -> dict[str, Any]:
 
 def _origin(labels: object, data: object, assume_random: bool) -> LabelOrigin | None:
     """None if the labels or the images were objects in memory, which cannot be read again."""
-    paths = [given for given in (labels, data) if isinstance(given, str | Path | None)]
-    if len(paths) < 2:
+    if not (isinstance(labels, str | Path | None) and isinstance(data, str | Path | None)):
         return None
-    label_file, folder = (
-        None if path is None else str(user_path(path).resolve()) for path in paths
-    )
-    return LabelOrigin(labels=label_file, data=folder, assume_random=assume_random)
+    return LabelOrigin(labels=_absolute(labels), data=_absolute(data), assume_random=assume_random)
+
+
+def _absolute(path: str | Path | None) -> str | None:
+    return None if path is None else str(user_path(path).resolve())
 
 
 def _keep(automation: Automation, run: Run, origin: LabelOrigin | None) -> None:

@@ -8,7 +8,7 @@ from bbda.evaluation.changes import Changes
 from bbda.evaluation.metrics import Metrics
 from bbda.evaluation.verdict import Gain
 
-Coverage = Literal["full", "partial", "review", "none"]
+LabelCoverage = Literal["full", "partial", "review", "none"]
 
 # Each metric's title, and how to write it.
 _ROWS = {
@@ -27,7 +27,8 @@ _ROWS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
-    coverage: Coverage
+    coverage: LabelCoverage
+    """Which of the images have labels."""
     images: int
     taught: int
     """The images that taught a model. No figure here is about them."""

@@ -6,7 +6,7 @@ bbda 0.1.0 reviewed disagreements alone, and marked them `sample-HASH`.
 
 import hashlib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -73,13 +73,17 @@ class ReviewPlan:
                 "on this one."
             )
 
+    def marked_count(self, marks: Iterable[str]) -> int:
+        """The length of the review of this plan that `marks` name, or 0 if they name none."""
+        matches = filter(None, map(_MARK.fullmatch, marks))
+        return max((int(m["count"]) for m in matches if m["strata"] == self.name), default=0)
+
     def drawn(self, truth: Truth) -> np.ndarray | None:
         """(n,) bool: the sample, if the labels are a review's; else None.
 
         A review is known by its mark or, if that is gone, by listing exactly the first images.
         """
-        matches = map(_MARK.fullmatch, truth.review_marks)
-        marked = max((int(match["count"]) for match in matches if match), default=0)
+        marked = self.marked_count(truth.review_marks)
         rows = self.order[: marked or np.argmin(truth.listed[self.order])].tolist()
         # Labels are joined by content, so they also reach the copies of a drawn image.
         digests = self.classifiers.digests

@@ -79,8 +79,8 @@ class Sample:
         variance = parts**2 @ ((squares - means**2) / labelled[seen])
         plain_variance = parts @ squares - (parts @ means) ** 2
         # Strata with no label are taken to be like the rest, with the doubt of a single label.
-        unseen = self.stratum_sizes[~seen].sum() / self.stratum_sizes.sum()
-        return float(1 / (variance / plain_variance + unseen**2))
+        unsampled = self.stratum_sizes[~seen].sum() / self.stratum_sizes.sum()
+        return float(1 / (variance / plain_variance + unsampled**2))
 
     def _totals(self, values: np.ndarray | None = None) -> np.ndarray:
         return np.bincount(self.strata[self.rows], values, len(self.stratum_sizes))

@@ -23,8 +23,8 @@ ASSURANCE = 0.9
 
 _CANDIDATES = 40  # evenly spaced, and as many again at equal ratios
 _SIMULATIONS = 10_000
-_TYPICAL_LEVEL = 0.04
-_GROWTHS = np.geomspace(1.1, 1_000, 150)
+_TYPICAL_LEVEL = 0.04  # about what `_level` gives, for a forecast that needs no simulation
+_GROWTHS = np.geomspace(1.1, 1_000, 150)  # the factors by which a forecast enlarges the sample
 
 
 def parse_precision(precision: str | float) -> float:
@@ -44,8 +44,8 @@ def parse_precision(precision: str | float) -> float:
 
 
 @dataclass(frozen=True, eq=False)
-class Check:
-    """A model's answers about the labelled images of a sample, one for each of its `rows`."""
+class GradedSample:
+    """A model's confidence, and whether it was right, for each of the sample's `rows`."""
 
     sample: Sample
     confidence: np.ndarray
@@ -57,29 +57,29 @@ class Check:
         return cls(sample, model.confidence[rows], model.class_indices[rows] == truth[rows])
 
 
-def lowest_threshold(checks: Sequence[Check], precision: float) -> float | None:
-    """The lowest threshold that passes all the checks, or None. The first gives the candidates."""
+def lowest_threshold(graded: Sequence[GradedSample], precision: float) -> float | None:
+    """The lowest threshold that passes on every sample, or None. The first gives candidates."""
     # Fewer labels than this prove nothing even if all are right.
-    fewest, count = math.ceil(math.log(1 - ASSURANCE) / math.log(precision)), len(checks[0].correct)
+    fewest, count = math.ceil(math.log(1 - ASSURANCE) / math.log(precision)), len(graded[0].correct)
     if count < fewest:
         return None
     spacings = (space(fewest, count, _CANDIDATES) for space in (np.linspace, np.geomspace))
     sizes = np.unique(np.concatenate(list(spacings)).round().astype(int))
-    thresholds = _accepting(checks[0], sizes)
-    right, wrong, variance = _counts(checks, thresholds)
+    thresholds = _accepting(graded[0], sizes)
+    right, wrong, variance = _counts(graded, thresholds)
     p_values = _p_values(right, wrong, variance, precision).max(axis=0)
     passed = thresholds[p_values < _level(tuple(sizes.tolist()), precision)]
     return float(passed.min()) if len(passed) else None
 
 
-def labels_needed(checks: Sequence[Check], precision: float) -> int | None:
+def labels_needed(graded: Sequence[GradedSample], precision: float) -> int | None:
     """Roughly how many more labels would let a threshold pass; None if these give no hope.
 
     New labels are expected to be wrong as often as those so far, pulled towards half the allowed
     rate, since a short run without a mistake does not mean that there are none.
     """
-    sizes = np.unique(np.geomspace(1, len(checks[0].correct), _CANDIDATES).round().astype(int))
-    right, wrong, variance = _counts(checks, _accepting(checks[0], sizes))
+    sizes = np.unique(np.geomspace(1, len(graded[0].correct), _CANDIDATES).round().astype(int))
+    right, wrong, variance = _counts(graded, _accepting(graded[0], sizes))
     seen, growth = right + wrong, _GROWTHS[:, None, None]
     new_wrong = (growth - 1) * seen * (wrong + 0.5) / (seen + 1 / (1 - precision))
     wrong, variance = wrong + new_wrong, variance + new_wrong
@@ -87,23 +87,23 @@ def labels_needed(checks: Sequence[Check], precision: float) -> int | None:
     is_enough = (p_values < _TYPICAL_LEVEL).any(axis=1)
     if not is_enough.any():
         return None
-    return 10 * math.ceil(len(checks[0].correct) * (_GROWTHS[is_enough.argmax()] - 1) / 10)
+    return 10 * math.ceil(len(graded[0].correct) * (_GROWTHS[is_enough.argmax()] - 1) / 10)
 
 
-def _accepting(check: Check, sizes: np.ndarray) -> np.ndarray:
+def _accepting(graded: GradedSample, sizes: np.ndarray) -> np.ndarray:
     """The thresholds that accept the `sizes` most confident labelled images, and their ties."""
-    return np.sort(check.confidence)[-sizes]
+    return np.sort(graded.confidence)[-sizes]
 
 
-def _counts(checks: Sequence[Check], thresholds: np.ndarray) -> np.ndarray:
-    """(3, checks, thresholds): of the accepted labelled images, the weight of the right ones, of
+def _counts(graded: Sequence[GradedSample], thresholds: np.ndarray) -> np.ndarray:
+    """(3, samples, thresholds): of the accepted labelled images, the weight of the right ones, of
     the wrong ones, and the wrong ones' squared weight."""
     counts = []
-    for check in checks:
-        order, weights = np.argsort(-check.confidence), check.sample.weights
-        wrong = weights * ~check.correct
+    for one in graded:
+        order, weights = np.argsort(-one.confidence), one.sample.weights
+        wrong = weights * ~one.correct
         totals = np.stack([weights - wrong, wrong, wrong**2])[:, order].cumsum(axis=1)
-        accepted = np.searchsorted(-check.confidence[order], -thresholds, "right")
+        accepted = np.searchsorted(-one.confidence[order], -thresholds, "right")
         counts.append(np.where(accepted > 0, totals[:, accepted - 1], 0))
     return np.stack(counts, axis=1)
 

@@ -87,9 +87,8 @@ def paired_interval(
     Unlike the normal approximation it keeps its coverage when nearly every pair is a win, which is
     the usual case here.
     """
-    return -_upper_limit(losses, wins, pairs, continuity), _upper_limit(
-        wins, losses, pairs, continuity
-    )
+    low = -_upper_limit(losses, wins, pairs, continuity)
+    return low, _upper_limit(wins, losses, pairs, continuity)
 
 
 def _upper_limit(wins: float, losses: float, pairs: float, continuity: float) -> float:

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from bbda.evaluation.geometry import layout, sample_rows
+from bbda.pages.caching import cached_call
 from bbda.predictions import UNANSWERED, Predictions
+from bbda.runs import Run
 
 Chart = dict[str, Any]
 
@@ -103,10 +105,11 @@ def curve(values: Sequence[float | None]) -> Chart | None:
     return {"points": np.column_stack([x, y]).tolist(), "low": low, "high": high}
 
 
-def feature_map(features: np.ndarray, adapted: Predictions, source: Predictions) -> Chart:
+def feature_map(run: Run, adapted: Predictions, source: Predictions) -> Chart:
     """A sample of the images in two dimensions, coloured by each model's labels."""
-    rows = sample_rows(len(features), _MAP_POINTS)
-    plane, names, unknown = layout(features[rows]), adapted.label_names, len(adapted.classes)
+    rows = sample_rows(len(run.features), _MAP_POINTS)
+    plane = np.array(cached_call(run, layout, run.features[rows]))
+    names, unknown = adapted.label_names, len(adapted.classes)
     models = {"Source": source, "Adapted": adapted} if source.answered.any() else {"Model": adapted}
     decisions = {title: model.class_indices[rows] for title, model in models.items()}
     sizes = Counter(np.concatenate(list(decisions.values())).tolist())

@@ -9,6 +9,7 @@ from bbda.evaluation.acceptance import Acceptance
 from bbda.evaluation.classifiers import Classifiers
 from bbda.evaluation.commands import Commands
 from bbda.evaluation.results import Evaluation
+from bbda.evaluation.review_plan import USUAL_REVIEW
 from bbda.pages.review import SAVED_REVIEW
 
 USUAL_PRECISION = 0.95
@@ -60,7 +61,8 @@ def next_step(
         table = () if has_pictures else ("--out", SAVED_REVIEW)
         return NextStep(
             f"{advice} The first command writes a {'page' if has_pictures else 'table'} to fill "
-            f"in. Save it as {SAVED_REVIEW} where you run the second, which updates this report.",
+            f"in. Save it as {SAVED_REVIEW} in the folder where you run bbda. The second then "
+            "updates this report.",
             [
                 commands.line("review", *options, *table),
                 commands.line("report", "--labels", SAVED_REVIEW),
@@ -84,7 +86,7 @@ def next_step(
             "Every image taught the model. Score others, with eval's option --data.", []
         )
     if automation is None or not automation.is_random:
-        return reviewing("Measure the accuracy by labelling 60 images, in about five minutes.")
+        return reviewing(f"Measure the accuracy by labelling {USUAL_REVIEW} images.")
     if automation.acceptance:
         return NextStep(
             "Keep the threshold, so that each answer says whether it can be accepted as it is.",

@@ -1,6 +1,5 @@
 """RUN/report.html: how far the model can be trusted, what the run changed, and what to do next."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,18 +18,19 @@ from bbda.files.storage import user_path
 from bbda.files.tables import TableSource
 from bbda.images.labels import NoClassFolders
 from bbda.pages import charts, overview
+from bbda.pages.caching import cached_call
 from bbda.pages.rendering import write_page
 from bbda.pages.thumbnails import thumbnails
 from bbda.predictions import UNLABELLED
 from bbda.runs import REPORT_FILE, Run, open_run
 
 _THUMBNAIL_SIDE = 160
-_SHEET_IMAGES = 24
+_GALLERY_IMAGES = 24
 _GROUP_IMAGES = 8
 
 
 @dataclass(frozen=True)
-class _Sheet:
+class _Gallery:
     """The first few of `size` images."""
 
     rows: list[int]
@@ -54,37 +54,46 @@ def report(
     unknown_threshold: float | None = None,
 ) -> Path:
     """Refresh a run's report, with scores from `labels` or else from class subfolders, if any."""
-    run, scoring = open_run(run), None
+    run = open_run(run)
     classifiers = on_own_images(run, unknown_threshold)
-    options: list[str | Path] = ["--assume-random"] if assume_random else []
-    if isinstance(labels, str | Path):
-        options += ["--labels", user_path(labels).resolve()]
-    with suppress(*([NoClassFolders, OnlyTaughtImages] if labels is None else [])):
-        truth = read_labels_for(classifiers, labels)
-        evaluation = compare(classifiers, truth, assume_random, overview.USUAL_PRECISION)
-        scored = np.where(classifiers.taught, UNLABELLED, truth.class_indices)
-        scoring = _Scoring(evaluation, scored, options)
-    return _write(classifiers, Commands(run.folder.resolve(), unknown_threshold), scoring)
+    try:
+        scoring = _score(classifiers, labels, assume_random)
+    except (NoClassFolders, OnlyTaughtImages):
+        if labels is not None:
+            raise
+        scoring = None
+    return _write(classifiers, Commands(run.folder, unknown_threshold), scoring)
 
 
 def write_report(run: Run, final_folder: Path | None = None) -> Path:
     """The report without scores, and the groups. Name `final_folder` if the run will be moved."""
-    return _write(on_own_images(run), Commands((final_folder or run.folder).resolve()), None)
+    return _write(on_own_images(run), Commands(final_folder or run.folder), None)
+
+
+def _score(classifiers: Classifiers, labels: TableSource | None, assume_random: bool) -> _Scoring:
+    truth = read_labels_for(classifiers, labels)
+    evaluation = compare(classifiers, truth, assume_random, overview.USUAL_PRECISION)
+    options: list[str | Path] = ["--assume-random"] if assume_random else []
+    if isinstance(labels, str | Path):
+        options += ["--labels", user_path(labels)]
+    scored = np.where(classifiers.taught, UNLABELLED, truth.class_indices)
+    return _Scoring(evaluation, scored, options)
 
 
 def _write(classifiers: Classifiers, commands: Commands, scoring: _Scoring | None) -> Path:
     run, adapted, source = classifiers.run, classifiers.adapted, classifiers.source
     record, evaluation = run.record, scoring.evaluation if scoring else None
-    found = unknown_groups(run.features, adapted.class_indices == len(run.classes))
+    is_unknown = adapted.class_indices == len(run.classes)
+    found = cached_call(run, unknown_groups, run.features, is_unknown) if is_unknown.any() else []
     write_groups(run.folder, run.paths, found)
 
-    groups = [_Sheet(rows[:_GROUP_IMAGES].tolist(), len(rows)) for rows in found]
+    groups = [_Gallery(rows[:_GROUP_IMAGES].tolist(), len(rows)) for rows in found]
     changed = np.flatnonzero(disagreeing(adapted, source))
-    changes = _Sheet(changed[sample_rows(len(changed), _SHEET_IMAGES)].tolist(), len(changed))
+    changes = _Gallery(changed[sample_rows(len(changed), _GALLERY_IMAGES)].tolist(), len(changed))
     by_confidence = np.argsort(adapted.confidence, kind="stable")
-    unsure = by_confidence[~classifiers.taught[by_confidence]][:_SHEET_IMAGES].tolist()
+    unsure = by_confidence[~classifiers.taught[by_confidence]][:_GALLERY_IMAGES].tolist()
     doubted = (record.get("labels") or {}).get("doubted", [])
-    doubts = _by_row(run, doubted[:_SHEET_IMAGES])
+    doubts = _by_row(run, doubted[:_GALLERY_IMAGES])
     shown = [*changes.rows, *unsure, *doubts, *(row for group in groups for row in group.rows)]
     pictures = thumbnails(run, shown, _THUMBNAIL_SIDE)
 
@@ -113,7 +122,7 @@ def _write(classifiers: Classifiers, commands: Commands, scoring: _Scoring | Non
         step=overview.next_step(classifiers, evaluation, kept, commands, options, bool(pictures)),
         confusion=scoring and has_counts and charts.confusion(adapted, source, scoring.truth),
         counts=charts.class_counts(adapted, source),
-        feature_map=charts.feature_map(run.features, adapted, source),
+        feature_map=charts.feature_map(run, adapted, source),
         histogram=None if adapted.unknown_threshold is None else charts.unknown_histogram(adapted),
         noise_rates=record["history"]["noise_rates"],
         curves={name: curve for name, curve in curves.items() if curve},

@@ -14,7 +14,7 @@ from bbda.evaluation.review_plan import MAX_REVIEW, USUAL_REVIEW, ReviewPlan
 from bbda.evaluation.strata import disagreeing
 from bbda.files.label_files import REVIEW_HEADER
 from bbda.files.storage import refuse_overwrite, user_path
-from bbda.files.tables import path_cell, text_cell, write_table
+from bbda.files.tables import path_cell, read_table, text_cell, write_table
 from bbda.images.labels import NONE_OF_THESE
 from bbda.pages.rendering import write_page
 from bbda.pages.thumbnails import thumbnails
@@ -53,14 +53,17 @@ def review(
 ) -> Review:
     """Write the review page, by default into the run folder. `evaluate` reads what it saves.
 
-    If `out` ends in .csv, it is a table with empty labels instead. With `against`, the review
-    judges between this run and that earlier one, in place of the source.
+    If `out` ends in .csv, it is a table with empty labels instead. If that file holds a shorter
+    review of the same run, it keeps its answers and gains the further rows. With `against`, the
+    review judges between this run and that earlier one, in place of the source.
     """
     if not 1 <= count <= MAX_REVIEW:
         raise InputError(f"--count must be from 1 to {MAX_REVIEW:,}, not {count}.")
     run, earlier = open_run(run), None if against is None else open_run(against)
     file = run.folder / _REVIEW_FILE if out is None else user_path(out)
-    refuse_overwrite(file, force or out is None)
+    is_table = file.suffix.lower() == ".csv"
+    may_extend = is_table and file.is_file() and not force
+    refuse_overwrite(file, force or out is None or may_extend)
     classifiers = on_own_images(run, unknown_threshold)
     if earlier is not None:
         classifiers = with_earlier_run(classifiers, earlier, own_images(run))
@@ -77,7 +80,9 @@ def review(
         header.append("sha256")
         table = [[*cells, run.digests[row]] for cells, row in zip(table, rows, strict=True)]
 
-    if is_table := file.suffix.lower() == ".csv":
+    if may_extend:
+        _extend_table(file, plan, header, table)
+    elif is_table:
         write_table(file, header, table)
     else:
         pictures = _pictures(run, rows)
@@ -100,6 +105,22 @@ def review(
     differs = disagreeing(classifiers.adapted, classifiers.baseline) & ~classifiers.taught
     labels = file if is_table else Path(SAVED_REVIEW)
     return Review(file, [run.paths[row] for row in rows], int(differs.sum()), labels)
+
+
+def _extend_table(file: Path, plan: ReviewPlan, header: list[str], table: list[list[str]]) -> None:
+    """Add to a shorter review's file the rows of `table` that it lacks. Refuse any other file."""
+    saved = read_table(file)
+    if saved is not None and None not in map(saved.column, ("path", REVIEW_HEADER)):
+        rows, marks = dict(saved.full_rows()), saved.column(REVIEW_HEADER) or 0
+        count = plan.marked_count(cells[marks] for cells in rows.values())
+        # Rewriting the file would lose any lines above its header.
+        if 0 < count < len(table) and min(rows) == 2:
+            columns, width = list(map(saved.column, header)), len(saved.header)
+            added = (dict(zip(columns, cells, strict=True)) for cells in table[count:])
+            new_rows = ([cells.get(at, "") for at in range(width)] for cells in added)
+            write_table(file, saved.header, [*rows.values(), *new_rows])
+            return
+    refuse_overwrite(file, force=False)
 
 
 def _pictures(run: Run, rows: list[int]) -> dict[int, str]:

@@ -6,10 +6,9 @@ import io
 from collections.abc import Iterable
 from pathlib import Path
 
-from bbda.files.caches import Store
-from bbda.files.storage import default_cache_dir
 from bbda.images import UnreadableImage, decode
 from bbda.images.threads import threaded_map
+from bbda.pages.caching import page_store
 from bbda.runs import Run
 from bbda.settings.window import WindowSettings
 
@@ -23,7 +22,7 @@ def thumbnails(run: Run, rows: Iterable[int], side: int) -> dict[int, str]:
         return {}
     digests = [run.digests[row] for row in rows]
     window = WindowSettings(window=run.record["settings"].get("window")).levels
-    store = Store(_cache_dir(run), "pixels", "thumbnail", side, _JPEG_QUALITY, window)
+    store = page_store(run, "thumbnail", side, _JPEG_QUALITY, window)
     jpegs = dict(store.read(digests))
     missing = [position for position in range(len(rows)) if position not in jpegs]
     files = [(run.target_dir / run.paths[rows[at]], digests[at]) for at in missing]
@@ -34,12 +33,6 @@ def thumbnails(run: Run, rows: Iterable[int], side: int) -> dict[int, str]:
         rows[position]: f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
         for position, jpeg in (jpegs | new).items()
     }
-
-
-def _cache_dir(run: Run) -> Path:
-    """The run's own cache, unless the run came from another machine."""
-    used = run.record["settings"].get("cache_dir")
-    return Path(used) if used and Path(used).is_dir() else default_cache_dir()
 
 
 def _thumbnail(

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from scipy.stats import binom
 
-from bbda.evaluation.comparison import post_stratified
+from bbda.evaluation.draws import post_stratified
 from bbda.evaluation.review_plan import interleaved
 from bbda.evaluation.sample import Sample
 from bbda.evaluation.strata import LEFT_OUT, stratify
-from bbda.evaluation.thresholds import Check, lowest_threshold
+from bbda.evaluation.thresholds import GradedSample, lowest_threshold
 from bbda.evaluation.verdict import estimate_gain
 from tests.evaluation.made_runs import predictions_of
 
@@ -92,7 +92,7 @@ def test_a_model_that_just_misses_the_precision_is_rarely_promised_it(kind, coun
     random, correct = np.random.default_rng(0), np.arange(SIZE) % 19 != 18
     adapted = predictions_of(1 * ~correct)
     issued = [
-        lowest_threshold([Check.of(adapted, np.zeros(SIZE), sample)], 0.95) is not None
+        lowest_threshold([GradedSample.of(adapted, np.zeros(SIZE), sample)], 0.95) is not None
         for sample in samples(kind, adapted, models(0, random)[1], count, random)
     ]
     assert 0 < np.mean(issued) <= 0.1
@@ -102,7 +102,11 @@ def test_a_model_that_just_misses_the_precision_is_rarely_promised_it(kind, coun
 def test_the_fewest_labels_are_those_of_the_binomial_test(count):
     correct = np.ones(count, dtype=bool)
     threshold = lowest_threshold(
-        [Check.of(predictions_of([0] * count), np.zeros(count), Sample.plain(correct, correct))],
+        [
+            GradedSample.of(
+                predictions_of([0] * count), np.zeros(count), Sample.plain(correct, correct)
+            )
+        ],
         0.95,
     )
     assert (threshold is not None) == (binom.cdf(0, count, 0.05) < 0.1)
@@ -112,5 +116,6 @@ def test_images_with_the_same_confidence_are_accepted_together_or_not_at_all():
     correct, every = np.arange(200) < 150, np.ones(200, dtype=bool)
     model = replace(predictions_of(1 * ~correct), class_probability=np.ones(200))
     assert (
-        lowest_threshold([Check.of(model, np.zeros(200), Sample.plain(every, every))], 0.95) is None
+        lowest_threshold([GradedSample.of(model, np.zeros(200), Sample.plain(every, every))], 0.95)
+        is None
     )

@@ -59,7 +59,7 @@ def test_images_that_taught_the_model_are_neither_scored_nor_reviewed(cli, tmp_p
     result = cli("eval", run.folder, "--json").json
     assert (result["accuracy"], result["left_out"], result["labelled"]) == (0.5, 40, 60)
     assert (result["coverage"], result["tally"]["images"]) == ("full", 60)
-    assert "Left out 40 image(s)" in cli("eval", run.folder).stdout
+    assert "leave out the 40 image(s)" in cli("eval", run.folder).stdout
     assert set(bbda.review(run, tmp_path / "all.csv", count=100).paths) == set(run.paths[40:])
     taught = write_labels(tmp_path / "taught.csv", run.paths[:40])
     outcome = cli("eval", run.folder, "--labels", taught, "--assume-random")
@@ -93,6 +93,21 @@ def test_a_longer_review_extends_a_shorter_one(run):
     short, whole = bbda.review(run, count=10), bbda.review(run, count=500)
     assert whole.paths[:10] == short.paths != [path for path in run.paths if path in short.paths]
     assert (len(set(whole.paths)), whole.disagreements) == (300, 115)
+
+
+def test_a_filled_in_table_is_extended_and_never_replaced(run, tmp_path):
+    file = answered_review(run, tmp_path / "review.csv", count=20)
+    header, *answers = file.read_text().splitlines()
+    file.write_text("\n".join([f"note,{header}", *(f"é,{line}" for line in sorted(answers))]))
+    before = file.read_text()
+    for options in ({"count": 20}, {"count": 50, "unknown_threshold": 0.1}):
+        with pytest.raises(bbda.InputError, match="already exists"):
+            bbda.review(run, file, **options)
+    paths = bbda.review(run, file, count=50).paths
+    assert file.read_text().startswith(before)
+    assert [line.split(",")[1] for line in file.read_text().splitlines()[21:]] == paths[20:]
+    evaluation = bbda.evaluate(run, labels=file)
+    assert (evaluation.coverage, evaluation.labelled) == ("review", 20)
 
 
 def test_chosen_disagreements_are_not_passed_off_as_random(run, tmp_path):

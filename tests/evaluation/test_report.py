@@ -2,6 +2,8 @@ import csv
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import bbda
 from bbda.pages.report import write_report
 from tests.evaluation.made_runs import (
     answer_table,
+    answered_review,
     graded_run,
     improved_run,
     make_run,
@@ -30,17 +33,8 @@ def test_every_part_is_drawn_offline_and_names_stay_text(cli, open_page, tmp_pat
     run = make_run(tmp_path, truth, adapted, source, classes, universal=True)
     assert cli("report", run.folder, "--json").json == {"report": str(run.folder / "report.html")}
     assert sections(run.folder / "report.html") == {
-        *(
-            "verdict",
-            "scores",
-            "checks",
-            "changed",
-            "map",
-            "counts",
-            "per-class",
-            "confusion",
-            "unsure",
-        ),
+        *("verdict", "scores", "checks", "changed", "map", "counts"),
+        *("per-class", "confusion", "unsure"),
         *("unknown-scores", "new-classes", "training"),
     }
     page = open_page(run.folder / "report.html")
@@ -76,8 +70,6 @@ def test_the_next_steps_lead_from_no_labels_to_a_served_model(
             _, command, *arguments = shlex.split(line)
             commands.append(command)
             assert arguments[-2:] == ["--unknown-threshold", "0.7"]
-            if command == "review":
-                (tmp_path / "review.csv").unlink(missing_ok=True)
             assert command == "serve" or cli(command, *arguments).exit_code == 0
             if command == "review":
                 answer_table(tmp_path / "review.csv")
@@ -134,6 +126,17 @@ def test_a_second_report_needs_no_image_file(tmp_path):
     first = write_report(run).read_text()
     shutil.rmtree(run.target_dir)
     assert write_report(run).read_text() == first and "data:image/jpeg" in first
+
+
+def test_a_refresh_loads_no_scikit_learn_and_names_the_run_as_the_user_did(tmp_path):
+    truth = np.arange(100) % 5
+    run = make_run(tmp_path, truth, truth.clip(max=3), truth * 0, universal=True, files=False)
+    review = answered_review(run, tmp_path / "review.csv")
+    review.write_text(re.sub(r",other\d,", ",unknown,", review.read_text()))
+    first = bbda.report(run, review).read_text()
+    code = "import bbda, sys; bbda.report('run', 'review.csv'); sys.exit('sklearn' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    assert (run.folder / "report.html").read_text() == first.replace(f"{tmp_path}/", "")
 
 
 def test_a_file_replaced_since_the_run_is_not_shown(tmp_path, monkeypatch):

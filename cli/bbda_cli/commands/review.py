@@ -34,6 +34,6 @@ def review(
         return
     task = f"Open {made.page} in a browser, label them and save the CSV."
     if made.labels == made.page:
-        task = f"Fill in the `label` column of {made.page}."
+        task = f"Fill in the `label` column of {made.page}, with `unknown` for no class."
     command = Commands(run, unknown_threshold, against).line("eval", "--labels", made.labels)
     display.stdout.print(f"Drew {len(made.paths):,} images. {task} Then run:\n  {command}")
