@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bbda.models.exceptions import Exceptions
 from bbda.models.projection import Projection
+from bbda.models.remembered import RememberedAnswers
 
 COSINE_TEMPERATURE = 0.05
 _STORED_NAME_OF_SCALE = "contrast"  # part of the format of model files
@@ -53,7 +53,7 @@ class Head(nn.Module):
         self.classifier = nn.Linear(self.width, outputs, bias=not shape.is_cosine)
         self.exceptions = None
         if count := shape.exception_count:
-            self.exceptions = Exceptions(count, shape.feature_size, shape.class_count)
+            self.exceptions = RememberedAnswers(count, shape.feature_size, shape.class_count)
         self.register_buffer("sharpness", torch.ones(()))
         self.register_buffer(_STORED_NAME_OF_SCALE, torch.ones(()))
 

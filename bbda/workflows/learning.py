@@ -14,8 +14,8 @@ from bbda.labelling.opinions import Opinions
 from bbda.methods import METHODS
 from bbda.methods.recipes import RECIPES
 from bbda.methods.supervision import Supervision
-from bbda.models.exceptions import Exceptions
 from bbda.models.heads import Head
+from bbda.models.remembered import RememberedAnswers
 from bbda.predictions import UNKNOWN_THRESHOLD, UNLABELLED, Predictions
 from bbda.settings.adaptation import AdaptSettings
 from bbda.training.loop import Trainer
@@ -129,7 +129,7 @@ def _remember_exceptions(
     )
     if count:
         kept = urgency.argsort(descending=True, stable=True)[:count]
-        exceptions = Exceptions.of(features, rows[kept], wanted[kept], wanted_unknown[kept])
+        exceptions = RememberedAnswers.of(features, rows[kept], wanted[kept], wanted_unknown[kept])
         head.exceptions = exceptions.to(device)
         head.shape = replace(head.shape, exception_count=count)
 

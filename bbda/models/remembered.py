@@ -10,7 +10,7 @@ _LEAST_REACH = 1e-5
 _ROWS_A_CHUNK = 8192
 
 
-class Exceptions(nn.Module):
+class RememberedAnswers(nn.Module):
     """Replaces a head's outputs for the remembered images and their near copies.
 
     A given label is thereby never overruled, and an answer that the backbone cannot learn, as when
@@ -32,26 +32,26 @@ class Exceptions(nn.Module):
     @classmethod
     def of(
         cls, features: Tensor, rows: Tensor, probabilities: Tensor, unknown_scores: Tensor
-    ) -> "Exceptions":
+    ) -> "RememberedAnswers":
         """Remember the outputs for the images at `rows` of all the run's `features` (n, D).
 
         Each reaches half of the way to the nearest image that is not remembered or, where rounding
         alone could move the image that far, nearly all of the way.
         """
-        exceptions = cls(len(rows), features.shape[1], probabilities.shape[1])
-        exceptions.keys = functional.normalize(features[rows])
+        remembered = cls(len(rows), features.shape[1], probabilities.shape[1])
+        remembered.keys = functional.normalize(features[rows])
         is_other = torch.ones(len(features), dtype=torch.bool).index_fill_(0, rows, False)
         nearest = torch.zeros(len(rows))
         for chunk, kept in zip(
             features.split(_ROWS_A_CHUNK), is_other.split(_ROWS_A_CHUNK), strict=True
         ):
-            cosines = (functional.normalize(chunk) * kept[:, None]) @ exceptions.keys.T
+            cosines = (functional.normalize(chunk) * kept[:, None]) @ remembered.keys.T
             nearest = torch.maximum(nearest, cosines.amax(dim=0))
         gaps = 1 - nearest  # this goes with the square of the distance
         reaches = torch.maximum(gaps / 4, (0.9 * gaps).clamp(max=_ROUNDING_REACH))
-        exceptions.least_cosines = 1 - reaches.clamp(_LEAST_REACH, _MOST_REACH)
-        exceptions.probabilities, exceptions.unknown_scores = probabilities, unknown_scores
-        return exceptions
+        remembered.least_cosines = 1 - reaches.clamp(_LEAST_REACH, _MOST_REACH)
+        remembered.probabilities, remembered.unknown_scores = probabilities, unknown_scores
+        return remembered
 
     def forward(
         self, features: Tensor, probabilities: Tensor, unknown_scores: Tensor
