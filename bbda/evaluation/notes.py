@@ -34,14 +34,9 @@ def scope_notes(
             "These figures, and any threshold, hold for the images that the model was adapted to. "
             "It may do worse on new ones: label some, and score them with --data."
         )
-    if evaluation.taught:
-        unused = f" {evaluation.left_out:,} of the labels were for those." * bool(
-            evaluation.left_out
-        )
-        notes.append(
-            f"The figures leave out the {evaluation.taught:,} image(s) that taught the model."
-            + unused
-        )
+    if taught := evaluation.taught:
+        unused = f", {evaluation.left_out:,} of them labelled here" if evaluation.left_out else ""
+        notes.append(f"The figures leave out the images that taught the model: {taught:,}{unused}.")
     blank = int((truth.listed & ~truth.labelled).sum())
     if evaluation.coverage == "review" and blank:
         notes.append(f"The review's {blank:,} unanswered image(s) are taken to be like the rest.")

@@ -109,18 +109,26 @@ def review(
 
 def _extend_table(file: Path, plan: ReviewPlan, header: list[str], table: list[list[str]]) -> None:
     """Add to a shorter review's file the rows of `table` that it lacks. Refuse any other file."""
+    taken = InputError(
+        f"{file} already exists, and is no shorter review of this run. Name another file, or pass "
+        "--force to replace it."
+    )
     saved = read_table(file)
-    if saved is not None and None not in map(saved.column, ("path", REVIEW_HEADER)):
-        rows, marks = dict(saved.full_rows()), saved.column(REVIEW_HEADER) or 0
-        count = plan.marked_count(cells[marks] for cells in rows.values())
-        # Rewriting the file would lose any lines above its header.
-        if 0 < count < len(table) and min(rows) == 2:
-            columns, width = list(map(saved.column, header)), len(saved.header)
-            added = (dict(zip(columns, cells, strict=True)) for cells in table[count:])
-            new_rows = ([cells.get(at, "") for at in range(width)] for cells in added)
-            write_table(file, saved.header, [*rows.values(), *new_rows])
-            return
-    refuse_overwrite(file, force=False)
+    if saved is None or (marks := saved.column(REVIEW_HEADER)) is None:
+        raise taken
+    rows = dict(saved.full_rows())  # by line number
+    count = plan.marked_count(cells[marks] for cells in rows.values())
+    if not 0 < count < len(table):
+        raise taken
+    columns = list(map(saved.column, header))
+    if min(rows) != 2 or columns[0] is None:  # rewriting would lose any lines above the header
+        raise InputError(
+            f"To extend the review in {file}, make its first line the header, with the column "
+            "`path`, and its second line the first image."
+        )
+    added = (dict(zip(columns, cells, strict=True)) for cells in table[count:])
+    new_rows = ([cells.get(at, "") for at in range(len(saved.header))] for cells in added)
+    write_table(file, saved.header, [*rows.values(), *new_rows])
 
 
 def _pictures(run: Run, rows: list[int]) -> dict[int, str]:

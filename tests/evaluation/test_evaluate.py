@@ -59,7 +59,7 @@ def test_images_that_taught_the_model_are_neither_scored_nor_reviewed(cli, tmp_p
     result = cli("eval", run.folder, "--json").json
     assert (result["accuracy"], result["left_out"], result["labelled"]) == (0.5, 40, 60)
     assert (result["coverage"], result["tally"]["images"]) == ("full", 60)
-    assert "leave out the 40 image(s)" in cli("eval", run.folder).stdout
+    assert "taught the model: 40, 40 of them labelled" in cli("eval", run.folder).stdout
     assert set(bbda.review(run, tmp_path / "all.csv", count=100).paths) == set(run.paths[40:])
     taught = write_labels(tmp_path / "taught.csv", run.paths[:40])
     outcome = cli("eval", run.folder, "--labels", taught, "--assume-random")
@@ -108,6 +108,9 @@ def test_a_filled_in_table_is_extended_and_never_replaced(run, tmp_path):
     assert [line.split(",")[1] for line in file.read_text().splitlines()[21:]] == paths[20:]
     evaluation = bbda.evaluate(run, labels=file)
     assert (evaluation.coverage, evaluation.labelled) == ("review", 20)
+    file.write_text(f"My review\n{before}")
+    with pytest.raises(bbda.InputError, match="first line the header"):
+        bbda.review(run, file, count=50)
 
 
 def test_chosen_disagreements_are_not_passed_off_as_random(run, tmp_path):
