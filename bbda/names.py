@@ -19,11 +19,16 @@ _SPLIT = re.compile(
     re.IGNORECASE,
 )
 _SEPARATORS = re.compile(r"(?<=\w)[\s_\-]+(?=\w)")
+_BETWEEN_DIGITS = re.compile(r"(?<=\d)[\s_\-]+(?=\d)")
 
 
 def spelling_key(name: str) -> str:
-    """What is left of a name without letter case, word separators and Unicode form."""
-    return _SEPARATORS.sub("", unicodedata.normalize("NFKC", name).casefold().strip())
+    """What is left of a name without letter case, word separators and Unicode form.
+
+    Numbers stay apart: `1-11` is `1_11`, but neither `11-1` nor `111`.
+    """
+    folded = unicodedata.normalize("NFKC", name).casefold().strip()
+    return _SEPARATORS.sub("", _BETWEEN_DIGITS.sub("\0", folded))
 
 
 def split_of(folder: str) -> str | None:

@@ -39,6 +39,11 @@ def test_a_class_is_found_by_any_spelling_that_fits(name, found):
     assert ClassIndex(["back_pack", "café", "cardigan", "Cardigan", "-1"]).candidates(name) == found
 
 
+def test_numbers_in_a_name_are_not_run_together():
+    index = ClassIndex(["bay 1-11", "bay 11-1", "1-2"])
+    assert [index.candidates(name) for name in ("Bay1_11", "bay 111", "12")] == [[0], [], []]
+
+
 def test_only_a_close_name_is_suggested():
     assert suggestion("mugg", ["bike", "mug"]) == " Did you mean 'mug'?"
     assert suggestion("zebra", ["bike", "mug"]) == ""
