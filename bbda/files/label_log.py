@@ -1,10 +1,6 @@
 """The CSV in which `bbda label` keeps its answers, and which the user may edit at any time."""
 
-import csv
-import io
 import logging
-import os
-import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,8 +18,6 @@ logger = logging.getLogger(__name__)
 
 HEADER = ("path", "label", DIGEST_HEADER)
 
-_OWN_HEADER = re.compile(rb"(\xef\xbb\xbf)?path,label,sha256\r?\n")
-_WHOLE_DIGEST = re.compile(r"([0-9a-fA-F]{64})?")
 _LOCK_WAIT_SECONDS = 10
 
 
@@ -34,7 +28,7 @@ class Answer(NamedTuple):
     digest: str
 
 
-class _Sheet(NamedTuple):
+class _EditableTable(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     columns: tuple[int, int, int]
@@ -52,40 +46,24 @@ class LabelLog:
 
     def rows(self) -> list[LabelRow]:
         """In the file's order. Of rows with one digest, only the last is here."""
-        if not self._content().strip():
+        if self._is_blank():
             return []
-        if self._torn_line():
-            with self._lock:
-                self._drop_torn_line()
-        self._sheet()  # refuses a file that could not take an answer
+        self._table()  # refuses a file that could not take an answer
         return sorted(read_label_file(self.file).rows)
 
     def record(self, answers: Sequence[Answer]) -> None:
-        """Return once the answers are on disk."""
+        """Return once the answers are on disk.
+
+        The whole file is replaced atomically. So a crash leaves no half row, and each image keeps
+        one row, whose meaning does not change if the user sorts the file.
+        """
         self._real_file.parent.mkdir(parents=True, exist_ok=True)
         with self._lock:
-            self._drop_torn_line()
-            content = self._content()
-            # A spreadsheet may have saved another encoding, separator or order of columns. And a
-            # second row about one image would change its meaning if the user sorted the rows.
-            is_as_written = _OWN_HEADER.match(content) and _is_utf8(content)
-            if is_as_written and not any(answer.digest.encode() in content for answer in answers):
-                self._append(answers, starts_a_line=content.endswith(b"\n"))
-            else:
-                self._rewrite(answers)
-
-    def _append(self, answers: Sequence[Answer], starts_a_line: bool) -> None:
-        table = io.StringIO()
-        write_table(table, HEADER, map(_cells, answers))
-        lines = ("" if starts_a_line else "\n") + table.getvalue().partition("\n")[2]
-        with self._real_file.open("ab") as file:
-            file.write(lines.encode(errors="backslashreplace"))
-            file.flush()
-            os.fsync(file.fileno())
+            self._rewrite(answers)
 
     def _rewrite(self, answers: Sequence[Answer]) -> None:
         """Keep every row and column that the user added."""
-        header, rows, columns = self._sheet()
+        header, rows, columns = self._table()
         answered, digest_column = {answer.digest for answer in answers}, columns[-1]
         earlier = {row[digest_column].lower(): row for row in rows}
         rows = [row for row in rows if row[digest_column].lower() not in answered]
@@ -93,7 +71,7 @@ class LabelLog:
             rows.append(row := earlier.get(answer.digest, [""] * len(header)))
             for column, cell in zip(columns, _cells(answer), strict=True):
                 row[column] = cell
-        if self._content().strip() and header[columns[1]] not in next(read_lines(self.file)):
+        if not self._is_blank() and header[columns[1]] not in next(read_lines(self.file)):
             copy = shutil.copy(self.file, self.file.with_name(f"{self.file.name}.bak"))
             logger.warning(f"Removed the lines above the header of {self.file}. {copy} has them.")
         mode = self._real_file.stat().st_mode if self._real_file.exists() else None
@@ -101,9 +79,9 @@ class LabelLog:
         if mode is not None:
             self._real_file.chmod(mode)
 
-    def _sheet(self) -> _Sheet:
-        if not self._content().strip():
-            return _Sheet(list(HEADER), [], (0, 1, 2))
+    def _table(self) -> _EditableTable:
+        if self._is_blank():
+            return _EditableTable(list(HEADER), [], (0, 1, 2))
         content = open_content(self.file, "`labels`")
         table = None if content.text is None else table_of(content)
         if table is not None and table.column(REVIEW_HEADER) is not None:
@@ -120,35 +98,15 @@ class LabelLog:
                 if (digest := table.column(DIGEST_HEADER)) is None:
                     digest, header = len(header), [*header, DIGEST_HEADER]
                     cells = [[*row, ""] for row in cells]
-                return _Sheet(header, cells, (path, label, digest))
+                return _EditableTable(header, cells, (path, label, digest))
         raise InputError(
             f"Cannot add labels to {self.file}. It must be a CSV file with the column `path`, and "
             "its classes in the column `label`. Name a new file as --labels."
         )
 
-    def _torn_line(self) -> bytes:
-        """The start of a row that a crash or a full disk cut off. Its label may be half a name."""
-        content = self._content()
-        last = content.rpartition(b"\n")[2]
-        if not last or not _OWN_HEADER.match(content):
-            return b""
-        cells = next(csv.reader(last.decode("latin-1").splitlines()[-1:]), [])
-        is_whole = len(cells) >= len(HEADER) and _WHOLE_DIGEST.fullmatch(cells[2].strip())
-        return b"" if is_whole or last.isspace() else last
-
-    def _drop_torn_line(self) -> None:
-        if torn := self._torn_line():
-            os.truncate(self._real_file, self._real_file.stat().st_size - len(torn))
-            text = torn.decode(errors="replace")
-            logger.warning(f"Removed the unfinished last line of {self.file}: {text!r}.")
-
-    def _content(self) -> bytes:
-        return self._real_file.read_bytes() if self._real_file.exists() else b""
+    def _is_blank(self) -> bool:
+        return not (self._real_file.exists() and self._real_file.read_bytes().strip())
 
 
 def _cells(answer: Answer) -> tuple[str, str, str]:
     return path_cell(answer.path), text_cell(answer.label), answer.digest
-
-
-def _is_utf8(content: bytes) -> bool:
-    return content.decode(errors="ignore").encode() == content
