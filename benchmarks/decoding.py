@@ -1,18 +1,16 @@
 """Decoding and resizing twelve-megapixel JPEGs, against Pillow's full decode.
 
 python -m benchmarks.decoding [--images 48]
-python -m benchmarks.decoding --processes      # child processes against threads, on smaller images
 """
 
 import argparse
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from bbda.images import ImageSet, Preprocessing, scan
+from bbda.images import Preprocessing, scan
 from bbda.images.batches import BatchDecoder
 from bbda.images.threads import core_count, threaded_map
 from benchmarks.timing import best_seconds, print_table
@@ -50,34 +48,10 @@ def decode_folder(folder: Path) -> None:
     list(decoder.map(len, range(len(images)), 4, "Decoding"))
 
 
-def compare_processes_with_threads() -> None:
-    """Images a second, with the processes' start included."""
-
-    def rate(images: ImageSet, in_processes: bool) -> float:
-        decoder = BatchDecoder(images, Preprocessing(size=SIZE), None)
-        batches = partial(decoder.map, len, range(len(images)), 64, "Decoding", in_processes)
-        return len(images) / best_seconds(lambda: list(batches()), repeats=1)
-
-    rows, cores = [], core_count()
-    for size, images_a_core in (((128, 128), 1000), ((500, 375), 400), ((2000, 1500), 64)):
-        with tempfile.TemporaryDirectory() as scratch:
-            write_photos(Path(scratch), images_a_core * cores, size)
-            images = scan(scratch)
-            threads, processes = rate(images, False), rate(images, True)
-        figures = f"{threads:,.0f}", f"{processes:,.0f}", f"{processes / threads:.2f}×"
-        rows.append(["{} × {}".format(*size), f"{len(images):,}", *figures])
-    print_table([f"JPEGs, {cores} cores", "Images", "Threads", "Processes", "Speed-up"], rows)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=48, help="the size of the timed sample")
-    parser.add_argument("--processes", action="store_true", help="compare processes with threads")
-    arguments = parser.parse_args()
-    if arguments.processes:
-        compare_processes_with_threads()
-        return
-    count = arguments.images
+    count = parser.parse_args().images
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         files = write_photos(folder, count, (4000, 3000))

@@ -1,9 +1,9 @@
 """Decoding many images of a set on every core, with a memory of those that failed."""
 
+import hashlib
 from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
-from queue import SimpleQueue
 from typing import TypeVar
 
 import numpy as np
@@ -11,16 +11,12 @@ import PIL
 
 from bbda import progress
 from bbda.files.caches import Store
-from bbda.images import formats, workers
+from bbda.images import formats
 from bbda.images.image_set import ImageSet
 from bbda.images.preprocessing import Preprocessing
 from bbda.images.threads import chunks, core_count, threaded_map
 
 Result = TypeVar("Result")
-
-# Below either figure, threads finish before processes would repay their start.
-_MIN_CORES_FOR_PROCESSES = 4
-_MIN_IMAGES_FOR_PROCESSES = 512
 
 
 class BatchDecoder:
@@ -51,45 +47,38 @@ class BatchDecoder:
         indices: Sequence[int],
         batch_size: int,
         description: str,
-        in_processes: bool | None = None,
     ) -> Generator[tuple[list[int], Result], None, None]:
         """For each batch in turn: the indices that decoded, and `work` of their pixels.
 
         `work` takes uint8 (m, S, S, 3), where m may be 0, and runs in several threads at once.
-        By default, child processes decode where there are enough cores and images to repay them.
         """
-        cores = core_count()
-        decoders = SimpleQueue[Callable[..., tuple[np.ndarray, list[workers.Failure]]]]()
+        size = self._preprocessing.size
 
         def run(batch: Sequence[int]) -> tuple[list[int], Result]:
-            files = [(str(self._images.file(i)), self._images.digests[i]) for i in batch]
-            decode = decoders.get()
-            try:
-                pixels, failures = decode(files, self._preprocessing)
-            finally:
-                decoders.put(decode)
-            self._note(batch, failures)
-            return [index for index in batch if index not in self.failures], work(pixels)
+            decoded = {at: pixels for at in batch if (pixels := self._decode(at)) is not None}
+            stacked = np.array(list(decoded.values()), np.uint8).reshape(-1, size, size, 3)
+            return list(decoded), work(stacked)
 
-        is_large = cores >= _MIN_CORES_FOR_PROCESSES and len(indices) >= _MIN_IMAGES_FOR_PROCESSES
-        in_processes = is_large if in_processes is None else in_processes
-        with ExitStack() as stack:
-            for _ in range(cores):
-                place = stack.enter_context(closing(workers.Worker())) if in_processes else workers
-                decoders.put(place.decode_files)
-            advance = stack.enter_context(progress.track(description, len(indices)))
-            # Spare threads keep the processes decoding while others wait for `work`.
-            threads = cores * (2 if in_processes else 1)
-            results = threaded_map(run, chunks(indices, batch_size), threads)
-            stack.enter_context(closing(results))
+        with (
+            progress.track(description, len(indices)) as advance,
+            closing(threaded_map(run, chunks(indices, batch_size), core_count())) as results,
+        ):
             for batch, result in zip(chunks(indices, batch_size), results, strict=True):
                 yield result
                 advance(len(batch))
 
-    def _note(self, batch: Sequence[int], failures: list[workers.Failure]) -> None:
-        lasting = {}
-        for position, reason, is_due_to_content in failures:
-            self.failures[batch[position]] = reason
-            if is_due_to_content:
-                lasting[self._images.digests[batch[position]]] = reason.encode()
-        self._store.write(lasting)
+    def _decode(self, index: int) -> np.ndarray | None:
+        """Only a fault in the content is remembered, since any other may pass."""
+        digest = self._images.digests[index]
+        try:
+            content = self._images.file(index).read_bytes()
+            # Results are cached under the digest, so they must come from exactly those bytes.
+            if hashlib.sha256(content).hexdigest() == digest:
+                return self._preprocessing.pixels(content)
+            self.failures[index] = "the file changed during the run"
+        except OSError as error:
+            self.failures[index] = formats.access_problem(error)
+        except formats.UnreadableImage as error:
+            self.failures[index] = str(error)
+            self._store.write({digest: str(error).encode()})
+        return None

@@ -1,25 +1,14 @@
 import numpy as np
 import pytest
 
-from bbda.errors import BbdaError
-from bbda.images import Preprocessing, batches, scan, workers
+from bbda.images import Preprocessing, batches, scan
 from tests.images.pictures import folder_of, half_a_jpeg, write
 
 PREPROCESSING = Preprocessing(size=16)
 
 
-@pytest.fixture(params=["threads", "processes"])
-def place(request, monkeypatch):
-    if request.param == "processes":
-        monkeypatch.setattr(batches, "_MIN_CORES_FOR_PROCESSES", 0)
-        monkeypatch.setattr(batches, "_MIN_IMAGES_FOR_PROCESSES", 0)
-        monkeypatch.setattr(batches, "core_count", lambda: 2)
-
-
 @pytest.mark.parametrize("batch_size", [1, 4])
-def test_good_images_arrive_in_order_and_only_bad_content_is_remembered(
-    tmp_path, place, batch_size
-):
+def test_good_images_arrive_in_order_and_only_bad_content_is_remembered(tmp_path, batch_size):
     target = write(folder_of(tmp_path / "target", range(9)), {"half.jpg": half_a_jpeg()})
     images = scan(target)
     row = dict(zip(images.paths, images.rows.tolist(), strict=True))
@@ -40,11 +29,3 @@ def test_good_images_arrive_in_order_and_only_bad_content_is_remembered(
     again = batches.BatchDecoder(images, PREPROCESSING, tmp_path / "cache")
     assert len(again.worth_trying(range(10))) == 9
     assert "damaged" in again.failures[row["half.jpg"]]
-
-
-def test_a_dead_worker_gives_a_message():
-    worker = workers.Worker()
-    worker._process.kill()
-    with pytest.raises(BbdaError, match=r"died while decoding .* a\.png"):
-        worker.decode_files([("a.png", "")], PREPROCESSING)
-    worker.close()
