@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from bbda.images import formats
 from bbda.images.formats import UnreadableImage
 from bbda.images.levels import Scale, Window, choose_scale, opacity, to_eight_bits
-from bbda.images.rasters import Raster, raster_of, read_raster
+from bbda.images.rasters import Raster, read_raster
 from bbda.images.transparency import flattened
 
 # Pillow warns from 89 megapixels on, which cameras exceed. `check_size` sets the limit instead.
@@ -72,13 +72,6 @@ def decode_picture(
         if isinstance(error, OSError) and error.errno:
             raise UnreadableImage(formats.access_problem(error)) from error
         raise UnreadableImage(f"the image is damaged: {error}") from error
-
-
-def to_rgb(pixels: Image.Image | np.ndarray, window: Window | None = None) -> Image.Image:
-    """What `decode` does to a file's values, for an image or an array (H, W) or (H, W, bands)."""
-    if isinstance(pixels, np.ndarray):
-        return _from_raster(raster_of(pixels), window).image
-    return _from_pillow(pixels, window).image
 
 
 def _load(content: bytes, min_side: int | None, window: Window | None) -> Picture:

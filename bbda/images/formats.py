@@ -12,6 +12,7 @@ MAX_FILE_BYTES = 512 * 2**20
 MAX_DECODED_BYTES = 2 * 2**30
 TOO_MANY_PIXELS = f"the picture is larger than the limit of {MAX_PIXELS // 10**6} megapixels"
 
+PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
 TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _DICOM_MAGIC_AT = 128
 

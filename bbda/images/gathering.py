@@ -13,7 +13,7 @@ import numpy as np
 from bbda.errors import InputError
 from bbda.files.storage import scratch_beside
 from bbda.images import formats
-from bbda.images.decoding import UnreadableImage
+from bbda.images.formats import UnreadableImage
 from bbda.images.hashing import file_stamp, hash_files
 from bbda.images.image_set import ImageSet, Skipped
 from bbda.images.in_memory import Images, each_image
@@ -110,7 +110,9 @@ def _on_disk(places: list[Path], cache_dir: Path) -> ImageSet:
                 digest_by_path[(relative / path).as_posix()] = found.digests[row]
         elif (path := relative.as_posix()) in file_digests:
             digest_by_path[path] = file_digests[path]
-    return _in_order(root, digest_by_path, skipped)
+    images = ImageSet.in_order(root, digest_by_path, set(skipped))
+    images.require_any()
+    return images
 
 
 def _kept_in_cache(images: Iterable[Path | bytes], cache_dir: Path) -> ImageSet:
@@ -130,14 +132,7 @@ def _kept_in_cache(images: Iterable[Path | bytes], cache_dir: Path) -> ImageSet:
             (scratch / path).replace(folder / path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    return _in_order(folder.resolve(), digest_by_path, [])
-
-
-def _in_order(root: Path, digest_by_path: dict[str, str], skipped: list[Skipped]) -> ImageSet:
-    digests, rows = np.unique(list(digest_by_path.values()), return_inverse=True)
-    images = ImageSet(root, list(digest_by_path), digests.tolist(), rows, sorted(set(skipped)))
-    images.require_any()
-    return images
+    return ImageSet.in_order(folder.resolve(), digest_by_path)
 
 
 def _under(folder: Path, skipped: list[Skipped]) -> list[Skipped]:

@@ -11,9 +11,6 @@ from bbda.files.caches import Store
 from bbda.images.threads import chunks, threaded_map
 
 _FILES_PER_TASK = 32
-_BLOCK_BYTES = 2**19
-# Reading a smaller file costs about as much as looking its hash up.
-_MIN_REMEMBERED_BYTES = 16_384
 # File times are as coarse as two seconds (FAT), so a fresher file could change again unnoticed.
 _SETTLING_NANOSECONDS = 3 * 10**9
 
@@ -21,7 +18,7 @@ _SETTLING_NANOSECONDS = 3 * 10**9
 def file_stamp(status: os.stat_result) -> str | None:
     """What changes whenever a file does; None if its hash is not to be remembered."""
     is_fresh = time.time_ns() - max(status.st_mtime_ns, status.st_ctime_ns) < _SETTLING_NANOSECONDS
-    if is_fresh or status.st_size < _MIN_REMEMBERED_BYTES:
+    if is_fresh:
         return None
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
@@ -37,14 +34,11 @@ def hash_files(
     errors: dict[str, OSError] = {}
 
     def hash_each(paths: Sequence[str]) -> dict[str, str]:
-        found, block = {}, memoryview(bytearray(_BLOCK_BYTES))
+        found = {}
         for path in paths:
             try:
                 with open(f"{root}/{path}", "rb", buffering=0) as file:  # noqa: PTH123 (faster)
-                    digest = hashlib.sha256()
-                    while count := file.readinto(block):
-                        digest.update(block[:count])
-                found[path] = digest.hexdigest()
+                    found[path] = hashlib.file_digest(file, "sha256").hexdigest()
             except OSError as error:
                 errors[path] = error
         return found

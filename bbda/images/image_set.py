@@ -42,11 +42,18 @@ class ImageSet:
     def from_digests(
         cls, root: Path, digest_by_path: Mapping[str, str], skipped: Iterable[Skipped] = ()
     ) -> "ImageSet":
-        paths = sorted(digest_by_path)
+        """The set of these files, with its paths sorted."""
+        return cls.in_order(root, dict(sorted(digest_by_path.items())), skipped)
+
+    @classmethod
+    def in_order(
+        cls, root: Path, digest_by_path: Mapping[str, str], skipped: Iterable[Skipped] = ()
+    ) -> "ImageSet":
+        """The set of these files, with its paths in the order given."""
         digests = sorted(set(digest_by_path.values()))
         row_by_digest = {digest: row for row, digest in enumerate(digests)}
-        rows = np.array([row_by_digest[digest_by_path[path]] for path in paths], dtype=np.int64)
-        return cls(root, paths, digests, rows, sorted(skipped))
+        rows = np.array([row_by_digest[digest] for digest in digest_by_path.values()], np.int64)
+        return cls(root, list(digest_by_path), digests, rows, sorted(skipped))
 
     def __len__(self) -> int:
         return len(self.digests)

@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from PIL import Image
 
-from bbda.images.formats import TIFF_MAGIC, UnreadableImage, check_size
+from bbda.images.formats import PNG_MAGIC, TIFF_MAGIC, UnreadableImage, check_size
 
 if TYPE_CHECKING:
     from tifffile import TiffFile, TiffPage
 
-_PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
 _JPEG_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _JPEG_2000_SIZE_MARKER = b"\xff\x4f\xff\x51"
 _BMP_BIT_FIELDS = 3
@@ -45,7 +44,7 @@ class Raster(NamedTuple):
     """Pillow reads the same values."""
 
 
-def raster_of(array: np.ndarray, is_plain: bool = False) -> Raster:
+def _raster_of(array: np.ndarray, is_plain: bool = False) -> Raster:
     """From (H, W), or (H, W, bands) in which a second or fourth band is alpha."""
     bands = np.atleast_3d(array)
     alpha = bands[..., -1] if bands.shape[2] in (2, 4) else None
@@ -64,17 +63,17 @@ def read_raster(content: bytes, header: Image.Image | None) -> Raster | None:
     if header.format == "PNG" and content[24] == 16 and header.mode in ("LA", "RGB", "RGBA"):
         import imagecodecs
 
-        return raster_of(imagecodecs.png_decode(content), is_plain=True)
+        return _raster_of(imagecodecs.png_decode(content), is_plain=True)
     if header.format == "JPEG2000" and _jpeg_2000_bits(content) > 8:
         import imagecodecs
 
         is_plain = _jpeg_2000_bits(content) == 16
-        return raster_of(imagecodecs.jpeg2k_decode(content), is_plain)
+        return _raster_of(imagecodecs.jpeg2k_decode(content), is_plain)
     if header.format == "PPM" and content.startswith(b"P6"):
         tile = header.tile[0]  # type: ignore[attr-defined]
         if tile.codec_name == "ppm" and tile.args[-1] > 255:
             values = np.frombuffer(content, ">u2", header.width * header.height * 3, tile.offset)
-            return raster_of(values.reshape(header.height, -1, 3), tile.args[-1] == 65535)
+            return _raster_of(values.reshape(header.height, -1, 3), tile.args[-1] == 65535)
     return None
 
 
@@ -161,13 +160,13 @@ def _read_page(page: "TiffPage", file_size: int, pillow_may_agree: bool) -> Rast
 def _read_refused(content: bytes) -> Raster | None:
     """Valid files at whose header Pillow stops."""
     if content.startswith(b"BM") and content[30:31] == bytes([_BMP_BIT_FIELDS]):
-        return raster_of(_read_bit_fields(content))
-    if content.startswith(_PNG_MAGIC):  # such as one with megabytes of text
+        return _raster_of(_read_bit_fields(content))
+    if content.startswith(PNG_MAGIC):  # such as one with megabytes of text
         import imagecodecs
 
         width, height = struct.unpack_from(">II", content, 16)
         check_size(width * height)
-        return raster_of(imagecodecs.png_decode(content))
+        return _raster_of(imagecodecs.png_decode(content))
     if content.startswith(b"\xff\xd8") and content.rstrip(b"\0").endswith(b"\xff\xd9"):
         import imagecodecs
 
@@ -176,7 +175,7 @@ def _read_refused(content: bytes) -> Raster | None:
             at += 2 + int.from_bytes(content[at + 2 : at + 4])
         bits, height, width = struct.unpack_from(">BHH", content, at + 4)
         check_size(width * height)
-        return raster_of(imagecodecs.jpeg8_decode(content)) if bits > 8 else None
+        return _raster_of(imagecodecs.jpeg8_decode(content)) if bits > 8 else None
     return None
 
 

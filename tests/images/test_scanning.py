@@ -1,5 +1,6 @@
 import hashlib
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -119,8 +120,11 @@ def test_hashes_are_remembered_until_a_file_changes(tmp_path, monkeypatch):
     assert [file.name for file in target.iterdir()] == ["a.bmp"]
 
 
-def test_a_file_written_just_now_is_not_remembered(tmp_path):
-    scan(write(tmp_path / "target", {"a.bmp": bytes(10**5)}), tmp_path / "cache")
+def test_a_file_written_just_now_is_not_remembered(tmp_path, monkeypatch):
+    target = write(tmp_path / "target", {"a.png": 0})
+    written_at = (target / "a.png").stat().st_mtime_ns
+    monkeypatch.setattr(hashing, "time", SimpleNamespace(time_ns=lambda: written_at + 10**9))
+    scan(target, tmp_path / "cache")
     assert not (tmp_path / "cache").exists()
 
 
