@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from bbda.errors import InputError
 from bbda.files.class_lists import (
     ClassList,
-    Listed,
+    ListedClass,
     class_list_of,
     is_class_title,
     listed_in,
@@ -43,14 +43,14 @@ _GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 def read_classes(given: Sequence[str]) -> ClassList:
     """The value of `--classes`: several names, `a,b,c`, or one file."""
     names = [str(name).strip() for name in ([given] if isinstance(given, str) else given)]
-    listed, origin = list(map(Listed, names)), "--classes"
+    listed, origin = list(map(ListedClass, names)), "--classes"
     if len(names) == 1:
         is_file = len(names[0].encode()) < _LONGEST_FILE_NAME and user_path(names[0]).is_file()
         if is_file or "," not in names[0]:
             content = open_content(names[0], origin)
             listed, origin = listed_in(content), content.origin
         else:
-            listed = list(map(Listed, split_names(names[0], ",")))
+            listed = list(map(ListedClass, split_names(names[0], ",")))
     if len(listed) > MAX_CLASSES:
         raise InputError(f"--classes cannot be used: {TOO_MANY_CLASSES}.")
     classes = class_list_of(listed, origin)

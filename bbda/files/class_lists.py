@@ -43,17 +43,17 @@ class ClassList:
     descriptions: dict[str, str] = field(default_factory=dict)
 
 
-class Listed(NamedTuple):
+class ListedClass(NamedTuple):
     name: str
     number: str | None = None
     other_id: str | None = None
     description: str = ""
 
 
-def class_list_of(entries: Iterable[Listed], origin: str) -> ClassList:
+def class_list_of(entries: Iterable[ListedClass], origin: str) -> ClassList:
     listed = [entry for entry in entries if entry.name]
     if any(entry.number is not None for entry in listed):
-        by_number: dict[int, Listed] = {}
+        by_number: dict[int, ListedClass] = {}
         for entry in listed:
             if entry.number is None:
                 raise InputError(f"{origin} numbers some classes, but not {entry.name!r}.")
@@ -73,7 +73,7 @@ def class_list_of(entries: Iterable[Listed], origin: str) -> ClassList:
     return result
 
 
-def listed_in(content: Content) -> list[Listed]:
+def listed_in(content: Content) -> list[ListedClass]:
     """The classes in a file, in its own order."""
     if content.text is None:
         return _from_structure(content.structure, content.origin)
@@ -98,7 +98,7 @@ def split_names(line: str, delimiter: str) -> list[str]:
     return [plain_text(cell.strip()) for cell in cells if cell.strip()]
 
 
-def _from_table(table: Table) -> list[Listed]:
+def _from_table(table: Table) -> list[ListedClass]:
     rows = [[plain_text(cell.strip()) for cell in cells] for _, cells in table.full_rows()]
     if not rows:
         return []
@@ -123,7 +123,7 @@ def _from_table(table: Table) -> list[Listed]:
     rows = [row for row in rows if row[name]]
     number = _number_column(table, rows, [at for at in numeric if at != name])
     return [
-        Listed(
+        ListedClass(
             row[name],
             None if number is None else whole_number(row[number]),
             row[synsets[0]] if synsets else None,
@@ -163,7 +163,7 @@ def _counts_up(cells: Sequence[str]) -> bool:
     return any(numbers == list(range(first, first + len(cells))) for first in (0, 1))
 
 
-def _from_structure(structure: Any, origin: str) -> list[Listed]:
+def _from_structure(structure: Any, origin: str) -> list[ListedClass]:
     if isinstance(structure, Mapping):
         inner = [key for key in _LIST_KEYS if isinstance(structure.get(key), Mapping | list)]
         structure = structure[inner[0]] if inner else structure
@@ -180,10 +180,10 @@ def _from_structure(structure: Any, origin: str) -> list[Listed]:
     return list(filter(None, listed))
 
 
-def _from_item(item: Any) -> Listed | None:
+def _from_item(item: Any) -> ListedClass | None:
     """A name, or a pair of a name and its number or synset."""
     if isinstance(item, str | int | float):
-        return Listed(cell_of(item).strip())
+        return ListedClass(cell_of(item).strip())
     if not isinstance(item, list | tuple) or not all(isinstance(part, str | int) for part in item):
         return None
     numbers = [str(part) for part in item if isinstance(part, int)]
@@ -193,10 +193,10 @@ def _from_item(item: Any) -> Listed | None:
         numbers, names = names[:1], names[1:]
     if len(names) != 1:
         return None
-    return Listed(names[0], next(iter(numbers), None), next(iter(synsets), None))
+    return ListedClass(names[0], next(iter(numbers), None), next(iter(synsets), None))
 
 
-def _from_mapping(mapping: Mapping[Any, Any], origin: str) -> list[Listed | None]:
+def _from_mapping(mapping: Mapping[Any, Any], origin: str) -> list[ListedClass | None]:
     keys, values = [cell_of(key).strip() for key in mapping], list(mapping.values())
     numbers = [whole_number(key.removeprefix("LABEL_")) for key in keys]
     if all(isinstance(value, Mapping) for value in values):
@@ -208,23 +208,23 @@ def _from_mapping(mapping: Mapping[Any, Any], origin: str) -> list[Listed | None
     is_keras = all(isinstance(value, int) for value in values) and _counts_up(cells)
     is_keras = is_keras and all(isinstance(key, str) for key in mapping)
     if all(map(whole_number, cells)) and (is_keras or not all(numbers)):
-        return [Listed(key, whole_number(cell)) for key, cell in zip(keys, cells, strict=True)]
+        return [ListedClass(key, whole_number(cell)) for key, cell in zip(keys, cells, strict=True)]
     if all(numbers):
         items = zip(map(_from_item, values), numbers, strict=True)
         return [item and item._replace(number=number) for item, number in items]
     if all(map(_SYNSET.fullmatch, keys)):
-        return [Listed(cell, other_id=key) for key, cell in zip(keys, cells, strict=True)]
+        return [ListedClass(cell, other_id=key) for key, cell in zip(keys, cells, strict=True)]
     is_text = all(isinstance(value, str | None) for value in values)
     if is_text and 2 * sum(" " in cell for cell in cells) > sum(map(bool, cells)):
-        return [Listed(key, description=cell) for key, cell in zip(keys, cells, strict=True)]
+        return [ListedClass(key, description=cell) for key, cell in zip(keys, cells, strict=True)]
     return [None]
 
 
-def _from_lines(text: str, origin: str, is_csv: bool) -> list[Listed]:
+def _from_lines(text: str, origin: str, is_csv: bool) -> list[ListedClass]:
     lines = [line.strip().strip(",;").strip() for line in lines_of(text)]
-    lines = [line for line in lines if line and not line.startswith(("# ", "sep="))]
+    lines = [line for line in lines if line and not line.startswith(("# ", "sep=", "```"))]
     if len(lines) == 1:
-        return list(map(Listed, split_names(lines[0], max(",;\t", key=lines[0].count))))
+        return list(map(ListedClass, split_names(lines[0], max(",;\t", key=lines[0].count))))
     if code := next(filter(_CODE.search, lines), None):
         raise InputError(f"{origin}: {code[:60]!r} is not a class's name. Write one name a line.")
     for position, line in enumerate(lines[:3]):
@@ -234,14 +234,14 @@ def _from_lines(text: str, origin: str, is_csv: bool) -> list[Listed]:
             lines = lines[position + 1 :]
             break
     if lines and all(synsets := list(map(_SYNSET_LINE.fullmatch, lines))):
-        return [Listed(_unquoted(match[3]), match[2], match[1]) for match in synsets if match]
+        return [ListedClass(_unquoted(match[3]), match[2], match[1]) for match in synsets if match]
     if numbered := _numbered(lines):
         return numbered
     # A comma is part of a name here, as in ImageNet's "tench, Tinca tinca".
-    return [Listed(_unquoted(line)) for line in lines]
+    return [ListedClass(_unquoted(line)) for line in lines]
 
 
-def _numbered(lines: list[str]) -> list[Listed]:
+def _numbered(lines: list[str]) -> list[ListedClass]:
     """The lines' names and numbers, unless the numbers are part of the names, as in `10 mph`."""
     for pattern in (_NUMBER_FIRST, _NUMBER_LAST):
         found = [pattern.fullmatch(re.sub(r'^"(\d+)"|"(\d+)"$', r"\1\2", line)) for line in lines]
@@ -255,7 +255,7 @@ def _numbered(lines: list[str]) -> list[Listed]:
         if has_titles and not (is_marked and _counts_up(numbers)):
             continue
         if is_marked or (is_varied and (_counts_up(numbers) or "0" in numbers)):
-            return [Listed(_unquoted(m["name"]), whole_number(m["number"])) for m in matches]
+            return [ListedClass(_unquoted(m["name"]), whole_number(m["number"])) for m in matches]
     return []
 
 

@@ -48,14 +48,16 @@ def join_paths(
     if len(found) < len(written):
         best: Found = {}
         for spelling in (_as_written, str.casefold, _without_suffix):
-            best = max(best, _Join(written, paths, root, table, spelling, found).found(), key=len)
+            best = max(
+                best, _PathMatcher(written, paths, root, table, spelling, found).found(), key=len
+            )
             if 2 * len(best) > len(written):
                 break
         found = best
     return [found.get(row, NO_IMAGE) for row in range(len(written))]
 
 
-class _Join:
+class _PathMatcher:
     """One attempt, in which `spelling` gives the form in which images' paths are compared."""
 
     def __init__(

@@ -33,6 +33,7 @@ _MAX_LINES_OF_HEADER = 200
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
 _IMAGE_NAME = re.compile(r"\.(jpe?g|png|webp|avif|gif|bmp|tiff?|hei[cf]|jp2|p[pg]m)\s*$", re.I)
 _WHOLE_NUMBER = re.compile(r"0*([0-9]+)(?:[.,]0+)?")
+_WITH_EXPONENT = re.compile(r"[0-9](?:\.[0-9]+)?[eE]\+0[0-9]")
 
 
 @dataclass(frozen=True)
@@ -178,8 +179,8 @@ def parse_number(cell: str) -> float | None:
 
 
 def whole_number(cell: str) -> str | None:
-    """`7` for `7`, `007` and `7.0`, which spreadsheets turn into one another; else None."""
-    match = _WHOLE_NUMBER.fullmatch(cell)
+    """`7` for `7`, `007`, `7.0` and `7.0e+00`, as spreadsheets and NumPy write it; else None."""
+    match = _WHOLE_NUMBER.fullmatch(str(float(cell)) if _WITH_EXPONENT.fullmatch(cell) else cell)
     return match[1] if match else None
 
 

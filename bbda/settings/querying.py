@@ -9,7 +9,7 @@ from typing import Any, Literal
 from bbda.settings.base import option
 from bbda.settings.window import WindowSettings
 
-Scale = Literal[
+ScoreScale = Literal[
     "auto",
     "probability",
     "percent",
@@ -39,7 +39,9 @@ class QuerySettings(WindowSettings):
     class_map: Path | dict | None = _option(
         None, "A CSV of label,class that merges the API's labels into your classes."
     )
-    scale: Scale = _option("auto", "What the scores are. auto settles it once from all answers.")
+    scale: ScoreScale = _option(
+        "auto", "What the scores are. auto settles it once from all answers."
+    )
     top_k: int | None = _option(
         None, "Classes to ask for; 0 leaves the option out. Default: all.", at_least=0
     )

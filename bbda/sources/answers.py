@@ -8,7 +8,7 @@ import numpy as np
 from bbda.errors import InputError
 from bbda.sources.reading.scales import weights
 from bbda.sources.reading.scores import ScoreTable
-from bbda.sources.reading.vocabulary import DROPPED, Join
+from bbda.sources.reading.vocabulary import DROPPED, ClassAssignment
 
 MAX_CELLS = 10**9
 """The most images times classes: 5 GB as `Answers` holds them."""
@@ -51,18 +51,18 @@ class Answers:
 
 
 def distributions(
-    table: ScoreTable, owners: np.ndarray, image_count: int, scale: str, join: Join
+    table: ScoreTable, owners: np.ndarray, image_count: int, scale: str, assignment: ClassAssignment
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """`Answers`' distributions, seen and answered. Row i of `table` is about image `owners[i]`."""
-    class_count = len(join.classes)
+    class_count = len(assignment.classes)
     if image_count * class_count > MAX_CELLS:
         raise InputError(
             f"{image_count:,} images times {class_count:,} classes is over the limit of "
             f"{MAX_CELLS:,}. Keep fewer classes with --classes or --class-map."
         )
     values, left = weights(table, scale)
-    is_kept = join.class_of_label != DROPPED
-    members = np.bincount(join.class_of_label[is_kept], minlength=class_count)
+    is_kept = assignment.class_of_label != DROPPED
+    members = np.bincount(assignment.class_of_label[is_kept], minlength=class_count)
     unseen_labels = len(table.labels) + np.count_nonzero(members == 0) - table.counts
     # An unseen label scored below every seen one, or it would have been in the answer.
     share = np.minimum(left / unseen_labels.clip(min=1), 0.999 * table.by_row(np.minimum, values))
@@ -71,7 +71,7 @@ def distributions(
 
     kept = slice(None) if is_kept.all() else is_kept[table.columns]
     rows, values = table.spread(owners)[kept], values[kept]
-    cells = rows * class_count + join.class_of_label[table.columns[kept]]
+    cells = rows * class_count + assignment.class_of_label[table.columns[kept]]
     result: np.ndarray
     if scale.startswith("independent"):  # "dog" and "puppy" are one finding, not two
         result = np.repeat(fill, class_count)

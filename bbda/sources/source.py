@@ -20,7 +20,7 @@ from bbda.sources.reading.vocabulary import Vocabulary, natural_order
 logger = logging.getLogger(__name__)
 
 
-class Collected(NamedTuple):
+class RawResults(NamedTuple):
     """Raw answers. Row i of `table` is about image `owners[i]`."""
 
     table: ScoreTable
@@ -44,7 +44,7 @@ class Source(ABC):
         """(n,) bool: which images have an answer already, free of charge."""
 
     @abstractmethod
-    def _collect(self, images: ImageSet, wanted: np.ndarray, stop: threading.Event) -> Collected:
+    def _collect(self, images: ImageSet, wanted: np.ndarray, stop: threading.Event) -> RawResults:
         """The answers about the sorted indices `wanted`."""
 
     def _still_known(
@@ -86,12 +86,12 @@ class Source(ABC):
 
         table, scale = completed(table, self.settings.scale, self.vocabulary)
         scale = self._scale(table, scale, owners, images)
-        is_whole, vocabulary = is_whole_vocabulary(table), self.vocabulary
+        is_whole, vocabulary = _is_whole_vocabulary(table), self.vocabulary
         if self.may_keep_labels and vocabulary.needs_map(table.labels, is_whole):
             description["unmapped_classes"] = sorted(vocabulary.listed, key=natural_order)
             vocabulary = Vocabulary([], {})
-        join = vocabulary.join(table.labels, is_whole)
-        result, seen, answered = distributions(table, owners, len(images), scale, join)
+        assignment = vocabulary.assign(table.labels, is_whole)
+        result, seen, answered = distributions(table, owners, len(images), scale, assignment)
         failures |= dict.fromkeys(
             owners[~answered[owners]].tolist(), "the answer scores none of the classes"
         )
@@ -100,13 +100,15 @@ class Source(ABC):
             "scale": scale,
             "top_k": None if is_whole else top_k,
             "labels": len(table.labels),
-            "classes": len(join.classes),
+            "classes": len(assignment.classes),
             "answered": int(answered.sum()),
             "unanswered": len(failures),
         }
         _log_summary(description, failures)
         label_only = scale == LABEL_ONLY or (scale == "logit" and top_k == 1)
-        return Answers(join.classes, answered, seen, label_only, description, result, failures)
+        return Answers(
+            assignment.classes, answered, seen, label_only, description, result, failures
+        )
 
     def _scale(self, table: ScoreTable, given: str, owners: np.ndarray, images: ImageSet) -> str:
         is_settled = given != "auto" and not np.isnan(table.values).all()
@@ -122,7 +124,7 @@ class Source(ABC):
         return scale
 
 
-def is_whole_vocabulary(table: ScoreTable) -> bool:
+def _is_whole_vocabulary(table: ScoreTable) -> bool:
     """Whether every answer names every label, as opposed to the best few."""
     return len(table.labels) > 1 and bool((table.counts == len(table.labels)).all())
 

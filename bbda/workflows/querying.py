@@ -94,21 +94,28 @@ def query(
             raise InputError("--out holds one source's answers. Export one source at a time.")
     images = gather(target_dir, settings.cache_dir or default_cache_dir())
 
-    reports = []
-    for source in sources:
-        known_first = np.argsort(~source.known(images), kind="stable")
-        answers = source.ask(images, None if fill else known_first[:probe], with_known=not fill)
-        remaining = 0 if source.protocol == "saved" else len(images) - answers.description["asked"]
-        estimate = _estimate(source, answers.description, remaining, price)
-        reports.append(SourceReport(answers, _examples(answers, images, probe), estimate))
-
+    reports = [_ask(source, images, probe, fill, price) for source in sources]
     if file is None:
         return QueryReport(images, reports, None)
+    answers, unsent = reports[0].answers, reports[0].estimate.images
     if not answers.answered.any():
         raise InputError("There are no answers to export yet. Pass --all to ask for them.")
-    if remaining:
-        logger.warning(f"{file} lacks {remaining:,} images that were never sent. Pass --all.")
+    if unsent:
+        logger.warning(f"{file} lacks {unsent:,} images that were never sent. Pass --all.")
     return QueryReport(images, reports, export_answers(answers, images, file))
+
+
+def _ask(
+    source: Source, images: ImageSet, probe: int, fill: bool, price: float | None
+) -> SourceReport:
+    if fill:
+        answers = source.ask(images)
+    else:
+        known_first = np.argsort(~source.known(images), kind="stable")
+        answers = source.ask(images, known_first[:probe], with_known=True)
+    unsent = 0 if source.protocol == "saved" else len(images) - answers.description["asked"]
+    estimate = _estimate(source, answers.description, unsent, price)
+    return SourceReport(answers, _examples(answers, images, probe), estimate)
 
 
 def _estimate(source: Source, facts: dict[str, Any], images: int, price: float | None) -> Estimate:
@@ -129,6 +136,5 @@ def _examples(answers: Answers, images: ImageSet, count: int) -> list[dict[str, 
         scores = answers.probabilities()[row]
         best = [column for column in np.argsort(-scores) if answers.seen[row, column]]
         named = {answers.classes[at]: float(scores[at]) for at in best[:_EXAMPLE_CLASSES]}
-        path = images.file(row).relative_to(images.root).as_posix()
-        examples.append({"path": path, "scores": named})
+        examples.append({"path": images.path(row), "scores": named})
     return examples

@@ -30,6 +30,7 @@ def saved(tmp_path):
         ("a.py", 'CLASSES = (\n  "zebra",\n  "no",\n  "ant eater",\n)\n'),
         ("a.txt", "{2: 'ant eater',\n 0: 'zebra',\n 1: 'no'}"),
         ("a.txt", "# The model's order\nzebra\nno\nant eater"),
+        ("a.txt", "```text\nzebra\nno\nant eater\n```\n"),
         ("a.txt", "3. ant eater\n1. zebra\n2. no\n"),
         ("a.txt", "2: 'ant eater',\n0: 'zebra',\n1: 'no'\n"),
         ("a.txt", "ant eater 2\nzebra 0\nno 1\n"),

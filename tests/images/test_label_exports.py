@@ -48,6 +48,7 @@ EXPORTS = {
     "both.csv": "id,file_name,label,label_name\n1,a.jpg,0,dog\n2,b.jpg,1,cat\n",
     "pandas.csv": ",label\nx/a.jpg,dog\nx/b.jpg,cat\n",
     "_classes.csv": "filename, cat, dog, Unlabeled\na.jpg, 0, 1, 0\nb.jpg, 1, 0, 0\nc.jpg, 0, 0, 1",
+    "savetxt.csv": "path,cat,dog\nx/a.jpg,0.000e+00,1.000e+00\nx/b.jpg,1.000e+00,0.000e+00\n",
     "metadata.jsonl": '{"file_name": "x/a.jpg", "label": "dog"}\n{"file_name": "x/b.jpg", '
     '"label": "cat"}\n{"file_name": "x/c.jpg", "label": null}\n',
     "studio.csv": "annotation_id,annotator,created_at,id,image,lead_time,pet\n"

@@ -149,8 +149,10 @@ def test_row_without_scores_is_no_answer(read, row):
     assert read(wide([row, CLEAN[1]])).answered.tolist() == [False, True]
 
 
-def test_labels_only(read):
-    answers = read("path,label\nx/a.jpg,10\nx/b é.jpg,2\n", classes="1,10,2")
+@pytest.mark.parametrize("form", ["{}", "{:.1f}", "{:.18e}"])
+def test_labels_only(read, form):
+    text = f"path,label\nx/a.jpg,{form}\nx/b é.jpg,{form}\n".format(10, 2)
+    answers = read(text, classes="1,10,2")
     assert answers.label_only and answers.classes == ("1", "2", "10")
     assert answers.probabilities().argmax(axis=1).tolist() == [2, 1]
 

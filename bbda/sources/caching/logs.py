@@ -25,7 +25,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from bbda.errors import InputError
 from bbda.files.storage import check_format_version, default_cache_dir, replacing
@@ -82,7 +82,7 @@ class AnswerLog:
 
     @contextmanager
     def appending(self) -> Iterator[Callable[[str, Entry], None]]:
-        """Yields the function that saves an entry. The caller must hold the cache's turn."""
+        """Yields the function that saves an entry. The caller must hold `AnswerLogs.lock`."""
         with self._file.open("ab", buffering=0) as log:
             # This ends a line that a crash cut short, and finds a full disk before any call.
             self._append(log.write, b"\n")
@@ -100,16 +100,14 @@ class AnswerLog:
             ) from error
 
 
-class AnswerCache:
+class AnswerLogs:
     """The logs of all models that have answered one question."""
 
     def __init__(self, cache_dir: Path | None, identity: Identity, name: str) -> None:
         self._root = (cache_dir or default_cache_dir()) / "answers"
         self._identity, self._name = identity, name
-        self._question, self._first_format_key = (
-            _key(identity.question),
-            _key(identity.first_format),
-        )
+        self._question = _key(identity.question)
+        self._first_format_key = _key(identity.first_format)
         self.logs()  # a newer format is refused before any other work
 
     def logs(self) -> list[AnswerLog]:
@@ -148,7 +146,7 @@ class AnswerCache:
             log.about = about
 
     @contextmanager
-    def turn(self, stop: threading.Event) -> Iterator[bool]:
+    def lock(self, stop: threading.Event) -> Iterator[bool]:
         """Wait until no other run asks this source, so that no image is paid for twice.
 
         Yields False if `stop` was set while waiting.
@@ -181,16 +179,15 @@ class AnswerCache:
         return hashlib.scrypt(text, salt=self._question.encode(), n=2**14, r=8, p=1, dklen=8).hex()
 
 
-def _acquire(lock: Any, seconds: float) -> bool:
+def _acquire(lock: BaseFileLock, seconds: float) -> bool:
     with suppress(Timeout):
         lock.acquire(timeout=seconds)
     return lock.is_locked
 
 
 def _key(identity: Any) -> str:
-    return hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()[
-        :32
-    ]
+    text = json.dumps(identity, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def _checksum(record: bytes) -> bytes:

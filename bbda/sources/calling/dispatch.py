@@ -60,7 +60,7 @@ class Caller(Protocol):
 
 
 @dataclass(eq=False)
-class Query:
+class PendingImage:
     """One image. If it failed in an earlier run, failing again says nothing about the source."""
 
     index: int
@@ -79,7 +79,7 @@ class Dispatcher:
         caller: Caller,
         name: str,
         settings: QuerySettings,
-        finish: Callable[[Query, Entry | str], None],
+        finish: Callable[[PendingImage, Entry | str], None],
         has_answered: bool,
     ) -> None:
         self.calls = 0
@@ -92,7 +92,7 @@ class Dispatcher:
         self._is_connected = False
         self._errors: list[Exception] = []
 
-    async def run(self, queries: Sequence[Query], stop: threading.Event) -> None:
+    async def run(self, queries: Sequence[PendingImage], stop: threading.Event) -> None:
         self._stop, queue = stop, deque(queries)
         async with self._caller.connected():
             # Twice as many workers as slots, so that an upload is ready whenever a slot frees.
@@ -120,7 +120,7 @@ class Dispatcher:
     def _is_halted(self) -> bool:
         return bool(self._errors) or self._stop.is_set()
 
-    async def _work(self, queue: deque[Query]) -> None:
+    async def _work(self, queue: deque[PendingImage]) -> None:
         try:
             while queue and not self._is_halted():
                 size = min(self._caller.images_per_call, len(queue))
@@ -131,7 +131,7 @@ class Dispatcher:
         except Exception as error:
             self._errors.append(error)
 
-    async def _prepared(self, queries: list[Query]) -> list[Query]:
+    async def _prepared(self, queries: list[PendingImage]) -> list[PendingImage]:
         ready = []
         for query in queries:
             try:
@@ -143,7 +143,7 @@ class Dispatcher:
                 self._end(query, str(error))
         return ready
 
-    async def _send(self, queries: list[Query]) -> None:
+    async def _send(self, queries: list[PendingImage]) -> None:
         while queries and not self._is_halted():
             try:
                 failed = await self._call(queries)
@@ -156,7 +156,7 @@ class Dispatcher:
                         await self._send([query])
                 return
 
-    async def _call(self, queries: list[Query]) -> list[tuple[Query, CallFailure]]:
+    async def _call(self, queries: list[PendingImage]) -> list[tuple[PendingImage, CallFailure]]:
         """Make one call. Its answers are saved before the slot goes to another call."""
         async with self._limiter.slot() as started:
             if self._is_halted():
@@ -186,14 +186,14 @@ class Dispatcher:
                 self._in_outage.clear()
             return failed
 
-    def _end(self, query: Query, outcome: Entry | str) -> None:
+    def _end(self, query: PendingImage, outcome: Entry | str) -> None:
         query.upload = None
         try:
             self._finish(query, outcome)
         except Exception as error:  # the rest of the batch is paid for, and must still be saved
             self._errors.append(error)
 
-    def _note_failure(self, query: Query, failure: CallFailure, started: float) -> None:
+    def _note_failure(self, query: PendingImage, failure: CallFailure, started: float) -> None:
         """Decide whether the source as a whole is at fault."""
         kind = failure.kind
         if kind in (Kind.FATAL, Kind.BAD_KEY):
@@ -209,7 +209,7 @@ class Dispatcher:
             if self._failures_in_a_row >= limit:
                 self._give_up(f"{limit} calls in a row failed, the last with: {failure}")
 
-    def _note_outage(self, query: Query, failure: CallFailure, started: float) -> None:
+    def _note_outage(self, query: PendingImage, failure: CallFailure, started: float) -> None:
         kind, before = failure.kind, self._limiter.setbacks
         seconds = self._limiter.pause(started, failure.retry_after, kind is Kind.THROTTLED)
         setbacks, limit = self._limiter.setbacks, self._retries
@@ -233,7 +233,7 @@ class Dispatcher:
         resume = " The answers so far are saved; repeat the command to go on." * self._has_answered
         self._errors.append(SourceError(f"{self._name} failed: {reason.rstrip('.')}.{resume}"))
 
-    async def _should_repeat(self, queries: list[Query], failure: CallFailure) -> bool:
+    async def _should_repeat(self, queries: list[PendingImage], failure: CallFailure) -> bool:
         """Deal with a failure of these queries; True if the same call is to be made again."""
         kind, query = failure.kind, queries[0]
         if self._is_halted():

@@ -21,7 +21,7 @@ from bbda.sources.network.secrets import Secrets
 from bbda.sources.network.transport import Connection
 from bbda.sources.wire import open_inference
 from bbda.sources.wire.chat import Chat
-from bbda.sources.wire.decoding import Decoder
+from bbda.sources.wire.decoding import ReplyDecoder
 from bbda.sources.wire.description import Description
 from bbda.sources.wire.encoding import Body, encode
 from bbda.sources.wire.mistakes import check_description
@@ -64,7 +64,7 @@ class Endpoint:
         self._request = replace(
             request, json=secrets.expand(request.json), item=secrets.expand(request.item)
         )
-        self._decoder = Decoder(description.reply, self.connection)
+        self._decoder = ReplyDecoder(description.reply, self.connection)
         self._rule = UploadRule(settings.max_upload_side, request.min_side, request.max_bytes)
         self._served_model: open_inference.ServedModel | None = None
 

@@ -20,13 +20,13 @@ from bbda.images.inspection import Inspection, inspect_pictures, report_blanks
 from bbda.settings.querying import QuerySettings
 from bbda.sources.caching.identity import Identity
 from bbda.sources.caching.logs import Entry
-from bbda.sources.caching.memory import Entries, Held, Memory
-from bbda.sources.calling.dispatch import Caller, Dispatcher, Query
-from bbda.sources.calling.intake import Intake, why_unanswered
+from bbda.sources.caching.trust import Entries, LogContents, TrustedCache
+from bbda.sources.calling.answer_checks import AnswerChecks, why_unanswered
+from bbda.sources.calling.dispatch import Caller, Dispatcher, PendingImage
 from bbda.sources.network.secrets import Secrets
 from bbda.sources.reading.scores import RawAnswer, ScoreTable, with_repeats_numbered
 from bbda.sources.reading.shapes import ABSTAINED
-from bbda.sources.source import Collected, Source
+from bbda.sources.source import RawResults, Source
 
 logger = logging.getLogger(__name__)
 
@@ -60,49 +60,55 @@ class LiveSource(Source):
             return _run_to_the_end(black_box.current_version(), threading.Event())
 
         identity = black_box.identity()
-        self._memory = Memory(self.name, identity, settings, current_version, black_box.is_chat)
+        self._cache = TrustedCache(
+            self.name, identity, settings, current_version, black_box.is_chat
+        )
 
     def known(self, images: ImageSet) -> np.ndarray:
-        known = np.zeros(len(images), bool)
-        if not images.root.is_file():
-            everything = self._read(self._inspect(images, np.arange(len(images))))
-            entries = self._memory.entries(everything)
-            known[[index for index, entry in entries.items() if entry.scores.labels]] = True
-        return known
+        if images.root.is_file():
+            return np.zeros(len(images), bool)
+        return self._answered(images, self._read(self._inspect(images, np.arange(len(images)))))
 
     def _still_known(
         self, images: ImageSet, wanted: np.ndarray, stop: threading.Event
     ) -> np.ndarray:
         pictures = self._inspect(images, np.arange(len(images)))
+        logs = self._read(pictures)
         try:
-            if self._is_in_doubt(self._read(pictures), images, wanted.tolist()):
-                with self._memory.cache.turn(stop):
-                    self._checked(images, pictures, wanted.tolist(), stop)
+            if self._is_in_doubt(logs, images, wanted.tolist()):
+                with self._cache.lock(stop):
+                    logs = self._checked(images, pictures, wanted.tolist(), stop)
         except _Stopped:
             return np.zeros(len(images), bool)
-        return self.known(images)
+        return self._answered(images, logs)
 
-    def _collect(self, images: ImageSet, wanted: np.ndarray, stop: threading.Event) -> Collected:
+    def _answered(self, images: ImageSet, logs: list[LogContents]) -> np.ndarray:
+        """(n,) bool: which images have a trusted answer that names a class."""
+        answered, entries = np.zeros(len(images), bool), self._cache.entries(logs)
+        answered[[index for index, entry in entries.items() if entry.scores.labels]] = True
+        return answered
+
+    def _collect(self, images: ImageSet, wanted: np.ndarray, stop: threading.Event) -> RawResults:
         pictures = self._inspect(images, wanted)
-        everything = self._read(pictures)
-        entries = self._memory.entries(everything)
+        logs = self._read(pictures)
+        entries = self._cache.entries(logs)
         failures = report_blanks(images, {i: pictures[i] for i in pictures.keys() - entries.keys()})
         sendable = [index for index in pictures if index not in failures]
-        if len(entries) < len(sendable) or self._is_in_doubt(everything, images, []):
+        if len(entries) < len(sendable) or self._is_in_doubt(logs, images, []):
             try:
-                with self._memory.cache.turn(stop):
-                    everything = self._checked(images, pictures, sendable, stop)
-                    entries = self._memory.entries(everything)
+                with self._cache.lock(stop):
+                    logs = self._checked(images, pictures, sendable, stop)
+                    entries = self._cache.entries(logs)
                     if missing := [index for index in sendable if index not in entries]:
-                        failures |= self._fill(missing, images, pictures, everything, entries, stop)
+                        failures |= self._fill(missing, images, pictures, logs, entries, stop)
             except _Stopped:
-                entries = {} if self._is_in_doubt(everything, images, []) else entries
-        Intake(self.name, self.vocabulary, self._memory).check_first(entries)
+                entries = {} if self._is_in_doubt(logs, images, []) else entries
+        AnswerChecks(self.name, self.vocabulary, self._cache).check_first(entries)
 
         owners = sorted(index for index, entry in entries.items() if entry.scores.labels)
         failures |= {index: why_unanswered(entries[index]) for index in entries.keys() - {*owners}}
         table = ScoreTable.from_rows([entries[index].scores for index in owners])
-        return Collected(table, np.array(owners, np.int64), failures, self._facts(entries))
+        return RawResults(table, np.array(owners, np.int64), failures, self._facts(entries))
 
     def _inspect(self, images: ImageSet, indices: np.ndarray) -> dict[int, Inspection]:
         if images.root.is_file():
@@ -114,16 +120,16 @@ class LiveSource(Source):
         found = inspect_pictures(images, indices.tolist(), self.settings.levels, cache_dir)
         return dict(sorted(found.items()))
 
-    def _read(self, pictures: dict[int, Inspection]) -> list[Held]:
-        return self._memory.read({picture.key: index for index, picture in pictures.items()})
+    def _read(self, pictures: dict[int, Inspection]) -> list[LogContents]:
+        return self._cache.read({picture.key: index for index, picture in pictures.items()})
 
-    def _is_in_doubt(self, everything: list[Held], images: ImageSet, wanted: list[int]) -> bool:
+    def _is_in_doubt(self, logs: list[LogContents], images: ImageSet, wanted: list[int]) -> bool:
         @cache
         def will_call() -> bool:
-            entries = self._memory.entries(everything)
+            entries = self._cache.entries(logs)
             return any(self._is_readable(images, index) for index in wanted if index not in entries)
 
-        return self._memory.is_in_doubt(everything, will_call)
+        return self._cache.is_in_doubt(logs, will_call)
 
     def _is_readable(self, images: ImageSet, index: int) -> bool:
         try:
@@ -138,17 +144,19 @@ class LiveSource(Source):
         pictures: dict[int, Inspection],
         wanted: list[int],
         stop: threading.Event,
-    ) -> list[Held]:
-        """What the cache holds, once any doubt about the model is settled. Needs the turn."""
+    ) -> list[LogContents]:
+        """What the cache holds, once any doubt about the model is settled. Needs the lock."""
 
         def ask_again(cached: Entries) -> Entries:
             fresh: Entries = {}
 
-            def finish(query: Query, outcome: Entry | str) -> None:
+            def finish(query: PendingImage, outcome: Entry | str) -> None:
                 if isinstance(outcome, Entry):
                     fresh[query.index] = outcome
 
-            queries = [Query(at, images.file(at), halvings=e.halvings) for at, e in cached.items()]
+            queries = [
+                PendingImage(at, images.file(at), halvings=e.halvings) for at, e in cached.items()
+            ]
             self._spent["asked_again"] += len(queries)
             self._dispatch(queries, finish, False, stop)
             if stop.is_set():
@@ -157,53 +165,55 @@ class LiveSource(Source):
 
         if stop.is_set():
             raise _Stopped
-        everything = self._read(pictures)  # another run may have added answers in its turn
-        if self._is_in_doubt(everything, images, wanted):
-            fresh = self._memory.check(everything, ask_again)
-            entries = self._memory.entries(everything)
+        logs = self._read(pictures)  # another run may have added answers meanwhile
+        if self._is_in_doubt(logs, images, wanted):
+            fresh = self._cache.check(logs, ask_again)
+            entries = self._cache.entries(logs)
             for index, entry in fresh.items():
                 if index not in entries or entries[index].version != entry.version:
-                    held = self._memory.log_to_extend(everything)
-                    with held.log.appending() as save:
+                    contents = self._cache.log_to_extend(logs)
+                    with contents.log.appending() as save:
                         save(pictures[index].key, entry)
-                    held.by_version.setdefault(entry.version, {})[index] = entry
+                    contents.by_version.setdefault(entry.version, {})[index] = entry
                     self._spent["new"] += 1
-        return everything
+        return logs
 
     def _fill(
         self,
         missing: list[int],
         images: ImageSet,
         pictures: dict[int, Inspection],
-        everything: list[Held],
+        logs: list[LogContents],
         entries: Entries,
         stop: threading.Event,
     ) -> dict[int, str]:
         """Ask about the missing images and add to `entries`. Returns why the others failed."""
-        intake, failures = Intake(self.name, self.vocabulary, self._memory), dict[int, str]()
-        intake.check_first(entries)
-        held = self._memory.log_to_extend(everything)
-        queries = [Query(index, images.file(index), index in held.failed) for index in missing]
+        checks, failures = AnswerChecks(self.name, self.vocabulary, self._cache), dict[int, str]()
+        checks.check_first(entries)
+        contents = self._cache.log_to_extend(logs)
+        queries = [
+            PendingImage(index, images.file(index), index in contents.failed) for index in missing
+        ]
 
-        def finish(query: Query, outcome: Entry | str) -> None:
+        def finish(query: PendingImage, outcome: Entry | str) -> None:
             advance(1)
             if isinstance(outcome, str):
                 failures[query.index] = outcome
                 return
             save(pictures[query.index].key, outcome)
             self._spent["new"] += 1
-            intake.check_next(
+            checks.check_next(
                 outcome, entries, self.settings.model_version, self._black_box.is_chat
             )
             entries[query.index] = outcome
 
-        with held.log.appending() as save:
+        with contents.log.appending() as save:
             try:
                 with progress.track("Asking the black box", len(queries)) as advance:
                     self._dispatch(queries, finish, bool(entries), stop)
             except SourceError:
-                if intake.has_vocabulary_changed:
-                    self._memory.doubt(held)
+                if checks.has_vocabulary_changed:
+                    self._cache.doubt(contents)
                 raise
             for query in queries:
                 is_new = query.failures and not query.failed_before
@@ -213,14 +223,14 @@ class LiveSource(Source):
 
     def _dispatch(
         self,
-        queries: Sequence[Query],
-        finish: Callable[[Query, Entry | str], None],
+        queries: Sequence[PendingImage],
+        finish: Callable[[PendingImage, Entry | str], None],
         has_answered: bool,
         stop: threading.Event,
     ) -> None:
         secrets = self._black_box.secrets
 
-        def finish_without_keys(query: Query, outcome: Entry | str) -> None:
+        def finish_without_keys(query: PendingImage, outcome: Entry | str) -> None:
             if isinstance(outcome, Entry):
                 labels, values = outcome.scores
                 (version,) = secrets.scrub_labels((outcome.version or "",))

@@ -116,11 +116,9 @@ class ProseReader:
         for length in range(len(words), 0, -1):
             *first, last = words[:length]
             for form in (last, last.removesuffix("s"), last.removesuffix("es")):
-                if (first or len(form) > 1 or form.isdecimal()) and (
-                    *first,
-                    form,
-                ) in self._by_words:
-                    return length, self._by_words[(*first, form)]
+                is_lone_letter = not first and len(form) < 2 and not form.isdecimal()
+                if not is_lone_letter and (names := self._by_words.get((*first, form))):
+                    return length, names
         return 1, set()
 
 

@@ -24,7 +24,7 @@ _MOST_COMPARISONS = 2_000_000
 _INDEX_AS_NAME = re.compile(r"(?:LABEL_)?(\d+)")
 
 
-class Join(NamedTuple):
+class ClassAssignment(NamedTuple):
     classes: tuple[str, ...]
     class_of_label: np.ndarray
     """(labels,) index into `classes`, or DROPPED."""
@@ -69,7 +69,7 @@ class Vocabulary:
         )
         return not is_mistyped
 
-    def join(self, labels: Sequence[str], is_whole: bool) -> Join:
+    def assign(self, labels: Sequence[str], is_whole: bool) -> ClassAssignment:
         """Find each label's class. `is_whole` says that the black box has no other labels."""
         names, named_by_list = self.names(labels, is_whole)
         targets = list(
@@ -105,7 +105,7 @@ class Vocabulary:
         dropped = [names[position] for position in np.flatnonzero(class_of_label == DROPPED)]
         _report_unused_rows(unused, dropped, is_whole)
         self._check_reached(classes, class_of_label, names, is_whole)
-        return Join(tuple(classes), class_of_label)
+        return ClassAssignment(tuple(classes), class_of_label)
 
     def names(self, labels: Sequence[str], is_whole: bool) -> tuple[list[str], bool]:
         """A distinct name for each label, and whether `--classes` gave them, by position."""

@@ -8,9 +8,9 @@ import numpy as np
 
 from bbda.files.storage import replacing
 from bbda.files.tables import path_cell, text_cell, write_table
+from bbda.files.text import JSON_SUFFIXES
 from bbda.images import ImageSet
 from bbda.sources.answers import Answers
-from bbda.sources.saved.formats import JSON_LINES_SUFFIXES
 
 
 def export_answers(answers: Answers, images: ImageSet, file: Path) -> int:
@@ -23,7 +23,7 @@ def export_answers(answers: Answers, images: ImageSet, file: Path) -> int:
         for path, row in zip(images.paths, images.rows.tolist(), strict=True)
         if answers.answered[row]
     ]
-    if file.suffix.lower() in JSON_LINES_SUFFIXES:
+    if file.suffix.lower() in JSON_SUFFIXES:
         with replacing(file) as scratch, scratch.open("w", encoding="utf-8") as text:
             for path, row in rows:
                 scores = {name: float(score) for name, score in _seen(answers, row)}

@@ -34,12 +34,10 @@ from bbda.files.titles import Role, path_columns, role_of
 from bbda.names import MAX_CLASSES, TOO_MANY_CLASSES
 from bbda.sources.reading.scores import NO_SCORE, ONE_SCORE, ScoreTable, with_repeats_numbered
 from bbda.sources.reading.shapes import named_scores, read_answer
+from bbda.sources.saved.collector import ScoreCollector
 from bbda.sources.saved.columns import find_layout
-from bbda.sources.saved.entries import Entries
 
 logger = logging.getLogger(__name__)
-
-JSON_LINES_SUFFIXES = JSON_SUFFIXES
 
 _ANSWER_KEYS = (
     *("scores", "answer", "predictions", "probabilities", "probs", "logits", "prediction"),
@@ -49,28 +47,28 @@ _ROWS_EXAMINED = 5000
 _CELLS_EXAMINED = 200_000
 _LEAST_ROWS_TO_DOUBT = 10
 
-Record = tuple[int, dict[str, Any]]
+NumberedRecord = tuple[int, dict[str, Any]]
 
 
 def read_saved(file: Path, listed: Sequence[str] = ()) -> tuple[list[str], ScoreTable]:
     """The paths that have an answer, and one table row for each. `listed` names the classes."""
-    entries = Entries(str(file))
+    collector = ScoreCollector(str(file))
     if file.suffix.lower() in JSON_SUFFIXES:
-        _read_json(entries, file, listed)
+        _read_json(collector, file, listed)
     elif table := table_of(Content(str(file), file, read_text(file))):
-        _read_table(entries, table, listed)
+        _read_table(collector, table, listed)
     else:
         raise InputError(
             f"{file} has no header. Saved answers start with `path` and a column for each class, "
             "or with path,label,score."
         )
-    if entries.missing_scores:
-        logger.warning(f"{file}: {entries.missing_scores:,} scores are NaN, and count as unseen.")
-    paths, scores = entries.finish()
+    if collector.missing_scores:
+        logger.warning(f"{file}: {collector.missing_scores:,} scores are NaN, and count as unseen.")
+    paths, scores = collector.finish()
     return paths, _with_both_classes(scores, file) if len(listed) <= 2 else scores
 
 
-def _read_table(entries: Entries, table: Table, listed: Sequence[str]) -> None:
+def _read_table(collector: ScoreCollector, table: Table, listed: Sequence[str]) -> None:
     if len(table.header) > 2 * MAX_CLASSES:
         raise InputError(f"{table.origin} cannot be used: {TOO_MANY_CLASSES}.")
     table = replace(table, rows=table.full_rows(may_be_short=False))
@@ -81,13 +79,13 @@ def _read_table(entries: Entries, table: Table, listed: Sequence[str]) -> None:
         raise table.error(first[0][0], 'no field names the image. Add "path"')
     layout = find_layout(table, first, path, listed)
     if layout.pairs:
-        _read_long(entries, table, path, layout.pairs, listed)
+        _read_long(collector, table, path, layout.pairs, listed)
     else:
-        _read_wide(entries, table, path, layout.classes or {layout.one_score or 0: ONE_SCORE})
+        _read_wide(collector, table, path, layout.classes or {layout.one_score or 0: ONE_SCORE})
 
 
 def _read_long(
-    entries: Entries,
+    collector: ScoreCollector,
     table: Table,
     path: int,
     pairs: list[tuple[int, int | None]],
@@ -98,38 +96,38 @@ def _read_long(
     for line, cells in table.rows:
         if cells[path] != last_path:
             last_path = cells[path]
-            entries.start(plain_text(last_path), line)
+            collector.start(plain_text(last_path), line)
         for label, score in pairs:
             name, value = cells[label], NO_SCORE
             if score is not None and cells[score]:
                 try:
                     value = float(cells[score])
                 except ValueError:
-                    value = entries.number(cells[score], line)
+                    value = collector.number(cells[score], line)
                 if value != value:
-                    entries.missing_scores += 1
+                    collector.missing_scores += 1
                     continue
             elif name in no_label:
                 continue
             if name:
                 if name not in column_of:
-                    column_of[name] = entries.labels[_label_text(name, listed)]
-                entries.columns.append(column_of[name])
-                entries.values.append(value)
+                    column_of[name] = collector.labels[_label_text(name, listed)]
+                collector.columns.append(column_of[name])
+                collector.values.append(value)
 
 
 def _label_text(cell: str, listed: Sequence[str]) -> str:
-    """pandas writes the class 2 as 2.0 once its column has a gap."""
-    is_float = cell.endswith(".0") and cell not in listed
+    """pandas writes the class 2 as 2.0 once its column has a gap, and NumPy as 2.0e+00."""
+    is_float = (cell.endswith(".0") or "e+" in cell.lower()) and cell not in listed
     return (is_float and whole_number(cell)) or plain_text(cell)
 
 
-def _read_wide(entries: Entries, table: Table, path: int, names: dict[int, str]) -> None:
+def _read_wide(collector: ScoreCollector, table: Table, path: int, names: dict[int, str]) -> None:
     classes, labels = list(names), with_repeats_numbered(list(names.values()))
-    every_column = entries.labels.columns(labels).tolist()
+    every_column = collector.labels.columns(labels).tolist()
     span = slice(classes[0], classes[-1] + 1)
     for line, cells in table.rows:
-        entries.start(plain_text(cells[path]), line)
+        collector.start(plain_text(cells[path]), line)
         texts, columns = cells[span], every_column
         if len(texts) != len(classes):
             texts = [cells[at] for at in classes]
@@ -138,13 +136,13 @@ def _read_wide(entries: Entries, table: Table, path: int, names: dict[int, str])
         try:
             values = list(map(float, texts))
         except ValueError:
-            values = [entries.number(text, line) for text in texts]
+            values = [collector.number(text, line) for text in texts]
         if math.isnan(sum(values)):  # like an empty cell, NaN leaves the class unseen
             columns = list(compress(columns, (value == value for value in values)))
-            entries.missing_scores += len(values) - len(columns)
+            collector.missing_scores += len(values) - len(columns)
             values = [value for value in values if value == value]
-        entries.columns.fromlist(columns)
-        entries.values.fromlist(values)
+        collector.columns.fromlist(columns)
+        collector.values.fromlist(values)
 
 
 def _with_both_classes(table: ScoreTable, file: Path) -> ScoreTable:
@@ -167,25 +165,25 @@ def _with_both_classes(table: ScoreTable, file: Path) -> ScoreTable:
     return replace(table, values=np.where(is_higher, values, 1 - values))
 
 
-def _read_json(entries: Entries, file: Path, listed: Sequence[str]) -> None:
-    records = _records(entries, file)
+def _read_json(collector: ScoreCollector, file: Path, listed: Sequence[str]) -> None:
+    records = _records(collector, file)
     first = list(islice(records, _ROWS_EXAMINED))
     records = chain(first, records)
     if any(_holds_answer(record) for _, record in first):
-        _read_nested(entries, records)
+        _read_nested(collector, records)
     else:
-        entries.unit = "row"
-        _read_table(entries, records_table(str(file), [record for _, record in records]), listed)
+        collector.unit = "row"
+        _read_table(collector, records_table(str(file), [record for _, record in records]), listed)
 
 
-def _records(entries: Entries, file: Path) -> Iterator[Record]:
+def _records(collector: ScoreCollector, file: Path) -> Iterator[NumberedRecord]:
     """From an object a line, a list of objects, or one object that maps paths to answers."""
     text = read_text(file)
     numbered: Iterable[tuple[int, Any]]
     if is_json_lines(text) or not text.strip():
         numbered = json_lines(file, lines_of(text))
     else:
-        entries.unit, content = "row", parse_structure(file, text)
+        collector.unit, content = "row", parse_structure(file, text)
         if isinstance(content, dict) and not path_columns(list(map(str, content))):
             content = [
                 {"path": path} | (answer if _is_record(answer) else {"answer": answer})
@@ -195,7 +193,7 @@ def _records(entries: Entries, file: Path) -> Iterator[Record]:
     del text
     for number, record in numbered:
         if not isinstance(record, dict):
-            raise _no_path(entries, number)
+            raise _no_path(collector, number)
         yield number, record
 
 
@@ -208,22 +206,24 @@ def _holds_answer(record: Mapping[str, Any]) -> bool:
     return any(isinstance(record.get(key), dict | list) for key in _ANSWER_KEYS)
 
 
-def _read_nested(entries: Entries, records: Iterable[Record]) -> None:
+def _read_nested(collector: ScoreCollector, records: Iterable[NumberedRecord]) -> None:
     for line, record in records:
         keys = ["path"] if "path" in record else list(record)
         if not (columns := path_columns(keys)):
-            raise _no_path(entries, line)
-        entries.start(cell_of(record.pop(keys[columns[0]])), line)
+            raise _no_path(collector, line)
+        collector.start(cell_of(record.pop(keys[columns[0]])), line)
         try:
             labels, values = _json_answer(record)
         except (ValueError, TypeError) as error:
-            raise entries.error(line, str(error)) from None
-        entries.columns.extend(map(entries.labels.__getitem__, labels))
-        entries.values.frombytes(values.tobytes())
+            raise collector.error(line, str(error)) from None
+        collector.columns.extend(map(collector.labels.__getitem__, labels))
+        collector.values.frombytes(values.tobytes())
 
 
-def _no_path(entries: Entries, line: int) -> InputError:
-    return entries.error(line, 'expected an object such as {"path": "a.jpg", "scores": {"cat": 1}}')
+def _no_path(collector: ScoreCollector, line: int) -> InputError:
+    return collector.error(
+        line, 'expected an object such as {"path": "a.jpg", "scores": {"cat": 1}}'
+    )
 
 
 def _json_answer(record: dict[str, Any]) -> tuple[Iterable[str], np.ndarray | array]:

@@ -11,7 +11,7 @@ from bbda.files.paths import NO_IMAGE, join_paths
 from bbda.images import ImageSet
 from bbda.settings.querying import QuerySettings
 from bbda.sources.saved.formats import read_saved
-from bbda.sources.source import Collected, Source
+from bbda.sources.source import RawResults, Source
 
 logger = logging.getLogger(__name__)
 
@@ -29,14 +29,14 @@ class SavedAnswers(Source):
     def known(self, images: ImageSet) -> np.ndarray:
         return self._join(images)[0] != _NO_ROW
 
-    def _collect(self, images: ImageSet, wanted: np.ndarray, stop: threading.Event) -> Collected:
+    def _collect(self, images: ImageSet, wanted: np.ndarray, stop: threading.Event) -> RawResults:
         rows, unused = self._join(images)
         if unused:
             logger.warning(f"{self.name} has {unused:,} answers for which there is no image.")
         has_row = rows[wanted] != _NO_ROW
         failures = dict.fromkeys(wanted[~has_row].tolist(), "no answer is saved for the image")
         facts = {"calls": 0, "cached": int(has_row.sum()), "answers_without_image": unused}
-        return Collected(self._table.take(rows[wanted[has_row]]), wanted[has_row], failures, facts)
+        return RawResults(self._table.take(rows[wanted[has_row]]), wanted[has_row], failures, facts)
 
     def _join(self, images: ImageSet) -> tuple[np.ndarray, int]:
         """Each image's row in the file, and how many rows fit no file in the folder."""

@@ -30,7 +30,7 @@ class Decoded(NamedTuple):
     version: str | None
 
 
-class Decoder:
+class ReplyDecoder:
     def __init__(self, reply: ReplyPaths, connection: Connection) -> None:
         self._reply, self._connection = reply, connection
         self._vector_length = self._other_lengths = 0

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from bbda.errors import InputError
-from bbda.files.tables import read_lines
+from bbda.files.text import read_text
 from bbda.names import suggestion
 from bbda.settings.base import Settings
 from bbda.settings.querying import QuerySettings
@@ -145,7 +145,7 @@ def built_in() -> dict[str, dict[str, Any]]:
 def read_toml(file: Path) -> dict[str, Any]:
     """A description as written. The files that it names are relative to its own folder."""
     try:
-        written = _with_underscores(tomllib.loads("".join(read_lines(file))))
+        written = _with_underscores(tomllib.loads(read_text(file)))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{file}: {error}.") from None
     for name in _SECTIONS:
@@ -193,6 +193,8 @@ def describe(url: str, written: dict[str, Any], given: QuerySettings, origin: st
         else:
             keys = merged(base.get(name, {}), own)
         is_absent = kind is TensorInput and not keys
+        if kind is TensorInput and keys and "size" not in keys:
+            raise InputError(f"{origin}, [{name}]: size is missing.")
         sections[name] = None if is_absent else _checked(kind, keys, f"{origin}, [{name}]")
     settings = own_settings(base | written, given, origin)
     return Description(protocol, settings, **sections, written=written)
@@ -231,5 +233,3 @@ def _checked(kind: Any, keys: dict[str, Any], origin: str) -> Any:
     except InputError as error:
         message = re.sub(r"^--([\w-]+)", lambda match: match[1].replace("-", "_"), str(error))
         raise InputError(f"{origin}: {message}") from None
-    except TypeError:
-        raise InputError(f"{origin}: size is missing.") from None

@@ -6,7 +6,8 @@ who took the picture, and where.
 
 import re
 
-_PNG_START = b"\x89PNG\r\n\x1a\n"
+from bbda.images.formats import PNG_MAGIC
+
 _PNG_FIXED_LENGTHS = {b"IHDR": 13, b"pHYs": 9, b"IEND": 0}
 _PNG_BIT_DEPTH_AT = 24
 # Frames (baseline, extended, progressive), Huffman and quantisation tables, and restart intervals.
@@ -18,13 +19,13 @@ _END_OF_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7]")
 
 def is_only_picture(data: bytes) -> bool:
     """Whether `data` is an 8-bit PNG or a JPEG with no part but its pixels and their size."""
-    if data.startswith(_PNG_START):
+    if data.startswith(PNG_MAGIC):
         return data[_PNG_BIT_DEPTH_AT : _PNG_BIT_DEPTH_AT + 1] == b"\x08" and _is_bare_png(data)
     return data.startswith(b"\xff\xd8") and _is_bare_jpeg(data)
 
 
 def _is_bare_png(data: bytes) -> bool:
-    at, kind = len(_PNG_START), b""
+    at, kind = len(PNG_MAGIC), b""
     while at < len(data) and kind != b"IEND":
         length, kind = int.from_bytes(data[at : at + 4]), data[at + 4 : at + 8]
         if kind != b"IDAT" and _PNG_FIXED_LENGTHS.get(kind) != length:

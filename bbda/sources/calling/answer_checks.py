@@ -4,7 +4,7 @@ from itertools import islice
 
 from bbda.errors import SourceError
 from bbda.sources.caching.logs import Entry
-from bbda.sources.caching.memory import Entries, Memory
+from bbda.sources.caching.trust import Entries, TrustedCache
 from bbda.sources.reading.plausibility import FIRST_ANSWERS, VocabularyWatch, why_implausible
 from bbda.sources.reading.scores import RawAnswer, is_vector
 from bbda.sources.reading.vocabulary import Vocabulary
@@ -13,10 +13,10 @@ _CHECKED_AT = (12, 24, 40, 100, FIRST_ANSWERS)
 _ABSTENTIONS_AT_THE_START = 20
 
 
-class Intake:
-    def __init__(self, name: str, vocabulary: Vocabulary, memory: Memory) -> None:
+class AnswerChecks:
+    def __init__(self, name: str, vocabulary: Vocabulary, cache: TrustedCache) -> None:
         self.has_vocabulary_changed = False
-        self._name, self._vocabulary, self._memory = name, vocabulary, memory
+        self._name, self._vocabulary, self._cache = name, vocabulary, cache
         self._watch = VocabularyWatch()
         self._first: list[RawAnswer] = []
         self._abstentions = 0
@@ -30,7 +30,7 @@ class Intake:
     def check_next(self, entry: Entry, earlier: Entries, pinned: str | None, is_chat: bool) -> None:
         version = pinned or next(iter(earlier.values()), entry).version
         if entry.version != version:
-            raise self._memory.versions_differ([version, entry.version])
+            raise self._cache.versions_differ([version, entry.version])
         if not entry.scores.labels:
             self._abstentions += 1
             if not self._first and self._abstentions >= _ABSTENTIONS_AT_THE_START:

@@ -10,7 +10,7 @@ from bbda.files.tables import parse_number
 from bbda.sources.reading.scores import LabelIndex, ScoreTable
 
 
-class Entries:
+class ScoreCollector:
     """(path, label, score) triples in flat arrays, as runs of one path each."""
 
     def __init__(self, origin: str) -> None:
