@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import logging
 import sys
 import threading
 from contextlib import contextmanager
@@ -144,3 +145,33 @@ def serving(handle, tls=None):
 
 def hugging_face(request):
     return records(request.body)
+
+
+GATEWAY_PAGE = "<html><head><title>Bad Gateway</title></head><body>" + "<p>filler</p>" * 5000
+PASSING_FAULTS = {
+    "429": lambda request: (429, "slow down", {"Retry-After": "0.01"}),
+    "503": lambda request: (503, {"error": "Model is currently loading"}),
+    "page": lambda request: (502, GATEWAY_PAGE),
+    "500": lambda request: (500, "Internal Server Error"),
+    "dropped": lambda request: DROP,
+    "cut JSON": lambda request: '[{"label": "red", "sco',
+    "error in a 200": lambda request: {"error": "worker died"},
+    "empty list": lambda request: [],
+    "NaN": lambda request: '[{"label": "red", "score": NaN}]',
+    "other shape": lambda request: {"queued": 1},
+}
+
+
+@contextmanager
+def stopping_at(words):
+    """Yield an event that is set as soon as bbda logs these words."""
+    stop, logger, handler = threading.Event(), logging.getLogger("bbda"), logging.Handler()
+    handler.emit = lambda record: words in record.getMessage() and stop.set()
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield stop
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

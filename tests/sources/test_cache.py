@@ -14,7 +14,14 @@ import pytest
 from bbda import InputError
 from bbda.images import scan
 from bbda.sources.caching.recognition import MOST_IMAGES
-from tests.sources.fakes import ask, assert_right, hugging_face, make_images, open_source
+from tests.sources.fakes import (
+    ask,
+    assert_right,
+    hugging_face,
+    make_images,
+    open_source,
+    stopping_at,
+)
 
 STORED = Path(__file__).parent / "stored_cache"
 
@@ -60,19 +67,19 @@ def test_two_runs_at_once_pay_once(serve, images):
 
 
 def test_a_run_that_waits_for_another_can_be_stopped(serve, images):
-    arrived, release, stop = threading.Event(), threading.Event(), threading.Event()
+    arrived, release = threading.Event(), threading.Event()
 
     def handle(request):
         arrived.set()
-        release.wait(30)
+        release.wait(60)
         return hugging_face(request)
 
     url = serve(handle).url
     with ThreadPoolExecutor(1) as thread:
         first = thread.submit(ask, url, images)
-        arrived.wait(30)
-        threading.Timer(0.1, stop.set).start()
-        assert not open_source(url).ask(images, stop=stop).answered.any()
+        assert arrived.wait(60)
+        with stopping_at("Waiting for another run") as stop:
+            assert not open_source(url).ask(images, stop=stop).answered.any()
         release.set()
         assert_right(first.result(), images)
 

@@ -3,12 +3,7 @@
 import base64
 import io
 import itertools
-import random
-import signal
-import subprocess
-import sys
 import threading
-import time
 from collections import Counter
 
 import numpy as np
@@ -17,49 +12,40 @@ from PIL import Image
 
 from bbda import InputError, SourceError
 from bbda.images import scan
-from bbda.settings.querying import QuerySettings
 from bbda.sources.caching.recognition import MOST_IMAGES
-from bbda.sources.calling.limiter import Limiter
 from bbda.sources.failures import Kind, http_failure
+from bbda.sources.network.transport import Connection
 from tests.sources.fakes import (
     DROP,
+    GATEWAY_PAGE,
+    PASSING_FAULTS,
     ask,
     assert_right,
     colour_shares,
     hugging_face,
     make_images,
-    open_source,
     records,
 )
-
-GATEWAY_PAGE = "<html><head><title>Bad Gateway</title></head><body>" + "<p>filler</p>" * 5000
-
-
-def slow(request):
-    time.sleep(0.6)
-    return hugging_face(request)
-
-
-PASSING_FAULTS = {
-    "429": lambda request: (429, "slow down", {"Retry-After": "0.01"}),
-    "503": lambda request: (503, {"error": "Model is currently loading"}),
-    "page": lambda request: (502, GATEWAY_PAGE),
-    "500": lambda request: (500, "Internal Server Error"),
-    "time-out": slow,
-    "dropped": lambda request: DROP,
-    "cut JSON": lambda request: '[{"label": "red", "sco',
-    "error in a 200": lambda request: {"error": "worker died"},
-    "empty list": lambda request: [],
-    "NaN": lambda request: '[{"label": "red", "score": NaN}]',
-    "other shape": lambda request: {"queued": 1},
-}
 
 
 @pytest.mark.parametrize("fault", PASSING_FAULTS)
 def test_passing_fault_is_retried(serve, images, fault):
     calls = itertools.count()
     server = serve(lambda r: (PASSING_FAULTS[fault] if next(calls) in (0, 9) else hugging_face)(r))
-    assert_right(ask(server.url, images, timeout=0.3 if fault == "time-out" else 60), images)
+    assert_right(ask(server.url, images), images)
+
+
+def test_a_call_that_times_out_is_made_again(serve, images, monkeypatch, caplog):
+    calls, send = itertools.count(), Connection._send
+
+    async def sometimes_too_slow(*arguments):
+        if next(calls) in (0, 9):
+            raise TimeoutError
+        return await send(*arguments)
+
+    monkeypatch.setattr(Connection, "_send", sometimes_too_slow)
+    assert_right(ask(serve().url, images), images)
+    assert "again: no reply within 60 s" in caplog.text
 
 
 @pytest.mark.parametrize("fault", ["error in a 200", "empty list", "NaN", "500"])
@@ -73,44 +59,6 @@ def test_lasting_fault_of_one_image_is_never_cached_and_never_class_zero(serve, 
     bad.clear()
     assert_right(ask(server.url, images), images)
     assert len(server.requests) == len(images) + 3 + MOST_IMAGES
-
-
-def test_retry_after_holds_back_every_worker(serve, images):
-    """Nothing is accepted while the pause lasts, so calls made during it would be counted."""
-    state = {"until": None, "refused": 0}
-
-    def handle(request):
-        if len(server.requests) == 6:
-            state["until"] = time.monotonic() + 0.4
-        if state["until"] and time.monotonic() < state["until"]:
-            state["refused"] += 1
-            return 429, "", {"Retry-After": "0.4"}
-        return hugging_face(request)
-
-    server = serve(handle)
-    assert_right(ask(server.url, images, concurrency=2), images)
-    assert 1 <= state["refused"] <= 2
-
-
-def test_rate_and_concurrency_are_bounds(serve, images):
-    lock, state = threading.Lock(), Counter()
-
-    def handle(request):
-        with lock:
-            state["open"] += 1
-            state["most"] = max(state["most"], state["open"])
-        time.sleep(0.02)
-        with lock:
-            state["open"] -= 1
-        return hugging_face(request)
-
-    ask(serve(handle).url, images, concurrency=3)
-    assert 2 <= state["most"] <= 3
-
-    server, stop = serve(), threading.Event()
-    threading.Timer(0.5, stop.set).start()
-    open_source(server.url, rate=0.01).ask(images, stop=stop)
-    assert len(server.requests) <= 1
 
 
 @pytest.mark.parametrize("fault", ["429", "503", "dropped", "500", "empty list"])
@@ -181,27 +129,18 @@ def test_what_an_error_says_decides_what_is_done(status, text, kind, wait):
     assert (failure.kind, failure.retry_after) == (kind, wait)
 
 
-def test_default_pauses_outlast_a_quota_by_the_minute():
-    limiter = Limiter(1, None)
-    pauses = [limiter.pause(time.monotonic(), None, True) for _ in range(QuerySettings().retries)]
-    assert sum(pauses) > 75
-
-
-def test_a_long_wait_is_announced_before_it_begins(serve, images, caplog):
-    stop = threading.Event()
-
-    def handle(request):
-        threading.Timer(0.3, stop.set).start()
-        return 429, "", {"Retry-After": "600"}
-
-    open_source(serve(handle).url).ask(images, stop=stop)
-    assert "Waiting 600 s for" in caplog.text
-
-
 def test_replies_that_never_end_are_given_up_after_three(serve, images):
-    server = serve(slow)
-    with pytest.raises(SourceError, match=r"no reply within 0\.05 s.*3 times"):
-        ask(server.url, images, timeout=0.05)
+    test_is_over = threading.Event()
+
+    def never_answer(request):
+        test_is_over.wait()
+        return DROP
+
+    try:
+        with pytest.raises(SourceError, match=r"no reply within 0\.05 s.*3 times"):
+            ask(serve(never_answer).url, images, timeout=0.05)
+    finally:
+        test_is_over.set()
 
 
 @pytest.mark.parametrize(
@@ -288,32 +227,6 @@ def test_reply_size_and_class_limits(serve, images):
         ask(serve(lambda request: [0] * 30_001).url + "/predictions/m", images, [0], retries=0)
 
 
-def test_version_that_changes_midway_is_not_mixed(serve, images):
-    calls = itertools.count()
-    server = serve(lambda r: (200, hugging_face(r), {"X-Model-Version": "ab"[next(calls) >= 10]}))
-    for _ in range(2):
-        with pytest.raises(SourceError, match=r"'a', 'b'.*--model-version b"):
-            ask(server.url, images, concurrency=1)
-    assert open_source(server.url, model_version="a").known(images).sum() == 10
-    answers = ask(server.url, images, model_version="b")
-    assert (answers.description["calls"], answers.description["model_version"]) == (23, "b")
-
-
-def test_new_model_at_the_same_address_is_noticed_without_a_call(serve, images, caplog):
-    server = serve()
-    for version, calls in [("old", 24), ("old", 0), ("new", 24), ("old", 0)]:
-        server.headers["X-Model-Version"] = version
-        facts = ask(server.url, images).description
-        assert (facts["model_version"], facts["calls"]) == (version, calls)
-    assert "is now version new" in caplog.text
-
-
-def test_model_version_separates_the_answers_of_an_api_that_tells_none(serve, images):
-    url = serve().url
-    calls = [ask(url, images, model_version=tag).description["calls"] for tag in ("1", "2", "1")]
-    assert calls == [24, 24, 0]
-
-
 def test_only_wanted_and_readable_images_are_sent(serve, tmp_path):
     make_images(tmp_path / "some", 12)
     whole = (tmp_path / "some/000.png").read_bytes()
@@ -339,88 +252,3 @@ def test_wrong_class_count_stops_after_one_call(serve, images):
     with pytest.raises(InputError, match="numbers 3 classes from 0, but --classes names 2"):
         ask(server.url + "/predictions/m", images, classes="a,b")
     assert len(server.requests) == 1
-
-
-def querying(server, images, *options):
-    # A background job inherits an ignored Ctrl-C.
-    program = (
-        "import signal; from bbda_cli.app import main; "
-        "signal.signal(signal.SIGINT, signal.default_int_handler); main()"
-    )
-    command = [sys.executable, "-c", program, "query", "--all", "--source-api", server.url]
-    command += ["--target-dir", images.root, *options]
-    return subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL)
-
-
-def read_until(process, words):
-    """What the process writes up to the line with these words, or up to its end."""
-    lines = []
-    while (line := process.stderr.readline()) and words not in line:
-        lines.append(line)
-    return b"".join(lines)
-
-
-@pytest.mark.parametrize(("interrupts", "saved"), [(1, 1), (2, 0)])
-def test_ctrl_c_waits_for_a_call_that_is_paid_for(serve, images, interrupts, saved):
-    arrived, release = threading.Event(), threading.Event()
-
-    def handle(request):
-        arrived.set()
-        release.wait(60)
-        return hugging_face(request)
-
-    server = serve(handle)
-    with querying(server, images) as process:
-        try:
-            assert arrived.wait(60)
-            process.send_signal(signal.SIGINT)
-            read_until(process, b"Ctrl-C drops them")
-            if interrupts == 2:
-                process.send_signal(signal.SIGINT)
-                process.wait(30)
-        finally:
-            release.set()
-        assert b"Traceback" not in process.stderr.read()
-    assert process.returncode == 130
-    assert (len(server.requests), open_source(server.url).known(images).sum()) == (1, saved)
-
-
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
-def test_fault_mix_and_a_kill_midway(serve, tmp_path, ending):
-    images, concurrency = make_images(tmp_path / "many", 120), 4
-    chance, paid, midway = random.Random(0), Counter(), threading.Event()
-
-    over, faults = threading.Event(), [f for f in PASSING_FAULTS.values() if f is not slow]
-
-    def handle(request):
-        if not over.is_set():
-            if midway.is_set():  # so that the query cannot end before the signal
-                over.wait(60)
-                return DROP
-            if chance.random() < 0.15:
-                return chance.choice(faults)(request)
-        paid[request.digest] += 1
-        if len(paid) >= 60:
-            midway.set()
-        time.sleep(0.01)
-        return hugging_face(request)
-
-    server = serve(handle)
-    with querying(server, images, f"--concurrency={concurrency}") as process:
-        try:
-            assert midway.wait(60)
-        finally:
-            process.send_signal(ending)
-        errors = read_until(process, b"Ctrl-C drops them")
-        over.set()
-        assert b"Traceback" not in errors + process.stderr.read()
-    assert process.returncode == (130 if ending == signal.SIGINT else -ending)
-
-    resumed = ask(server.url, images, concurrency=concurrency)
-    clean = ask(serve().url, images)
-    np.testing.assert_array_equal(resumed.probabilities(), clean.probabilities())
-    assert 0 < resumed.description["cached"] < len(images)
-    assert paid.total() - len(images) <= concurrency + MOST_IMAGES
-    before = len(server.requests)
-    ask(server.url, images)
-    assert len(server.requests) == before

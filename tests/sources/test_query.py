@@ -12,10 +12,10 @@ def test_probe_estimate_and_fill(serve, images, cli):
     command = ("query", "--source-api", server.url, "--target-dir", images.root)
     shown = cli(*command, "--price", 1000, "--rate", 50).stdout
     assert "blue, green, red" in shown and "19 images in 19 calls" in shown
-    (facts,) = cli(*command, "--price", 1000, "--rate", 2, "--json").json["sources"]
+    (facts,) = cli(*command, "--price", 1000, "--rate", 0.01, "--json").json["sources"]
     assert len(server.requests) == len(facts["examples"]) == 5
     estimate = facts["estimate"]
-    assert (estimate["calls"], estimate["cost"], estimate["seconds"]) == (19, 19, 9.5)
+    assert (estimate["calls"], estimate["cost"], estimate["seconds"]) == (19, 19, 1900)
 
     assert cli(*command, "--all", "--json").json["sources"][0]["estimate"]["calls"] == 0
     assert len(server.requests) == len(images) + 5  # asked again, to check the model
