@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 
 #include "kernels.h"
+#include "transformer.h"
 
 namespace py = pybind11;
 
@@ -58,6 +59,31 @@ void add_back_end(py::module_& parent, const char* name, Kernels kernels) {
   });
 }
 
+// Every core embeds its own images, from a thread of its own, so these release the GIL.
+[[maybe_unused]] void add_transformer(py::module_ back_end, TransformerKernels kernels) {
+  py::module_ module = back_end.def_submodule("transformer");
+  const auto add = [&](const char* name, auto function) {
+    module.def(name, function, py::call_guard<py::gil_scoped_release>());
+  };
+  add("standardise",
+      [=](Address tokens, int64_t count, int64_t width, float epsilon, Address result) {
+        kernels.standardise({at<float>(tokens), count, width}, epsilon, at<float>(result));
+      });
+  add("quantise", [=](Address tokens, int64_t count, int64_t width, Address smoothing,
+                      Address bytes, Address steps) {
+    kernels.quantise({at<float>(tokens), count, width}, at<float>(smoothing), at<uint8_t>(bytes),
+                     at<float>(steps));
+  });
+  add("dequantise", [=](Address tokens, int64_t count, int64_t width, Address steps, Address bias,
+                        bool gelu, Address residual) {
+    kernels.dequantise({at<float>(tokens), count, width}, at<float>(steps), at<float>(bias), gelu,
+                       at<float>(residual));
+  });
+  add("attend", [=](Address tokens, int64_t count, int64_t width, int64_t queries, Address result) {
+    kernels.attend({at<float>(tokens), count, width}, queries, at<float>(result));
+  });
+}
+
 }  // namespace
 }  // namespace bbda
 
@@ -74,8 +100,12 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   };
 #ifdef BBDA_WITH_AVX
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f")) add_cpu("avx512", bbda::avx512::kernels);
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
+      add_cpu("avx512", bbda::avx512::kernels);
+      bbda::add_transformer(module.attr("avx512"), bbda::avx512::transformer);
+    }
     add_cpu("avx2", bbda::avx2::kernels);
+    bbda::add_transformer(module.attr("avx2"), bbda::avx2::transformer);
   }
 #endif
   add_cpu("portable", bbda::portable::kernels);

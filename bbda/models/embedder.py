@@ -65,8 +65,7 @@ def _images_per_pass(encoder: Encoder, device: torch.device) -> int:
     if encoder.backbone.startswith("mobilenet") and weights < _MOST_MOBILE_WEIGHTS:
         return _MOBILE_PHOTOS_PER_CPU_PASS  # for one, calling the layers costs more than their work
     # One photo keeps a core's matrix units full while its activations still fit in the cache.
-    # Batched attention would also round differently from one position in the batch to the next,
-    # and int8 would share a scale between images.
+    # Batched attention would also round differently from one position in the batch to the next.
     return 1
 
 

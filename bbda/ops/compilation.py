@@ -22,7 +22,8 @@ def compile_with_cuda(sources: Path) -> ModuleType:
     """Build the C++ and CUDA files under `sources`, or reuse an earlier build of them."""
     folder = default_cache_dir() / "kernels" / f"{sys.implementation.cache_tag}-{torch.__version__}"
     folder.mkdir(parents=True, exist_ok=True)
-    files = sorted(str(file) for file in sources.rglob("*") if file.suffix in (".cpp", ".cu"))
+    patterns = ("*.cpp", "cpu/*.cpp", "cuda/*.cu")
+    files = sorted(str(file) for pattern in patterns for file in sources.glob(pattern))
     try:
         cpp_extension.CUDA_HOME = _toolkit_folder()
         logger.info("Preparing bbda's CUDA kernels; the first time, they are compiled")

@@ -45,6 +45,7 @@ inline To bit_cast(From from) {
 inline Floats splat(float value) { return value - Floats{}; }
 
 inline Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+inline Floats minimum(Floats a, Floats b) { return a < b ? a : b; }
 
 #if defined(__AVX2__) && defined(__GNUC__) && !defined(__AVX512F__)
 inline __m256i first_lanes(int count) {

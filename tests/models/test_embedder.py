@@ -13,18 +13,23 @@ from bbda.models.inference import frozen_copy, layers
 CPU = torch.device("cpu")
 SIZE = 64
 VIT = {"img_size": SIZE, "depth": 2}
+TINY_VIT = VIT | {"embed_dim": 128}  # two heads as wide as those that int8 takes
 
 # name: (timm architecture, its options, whether it has fused blocks)
 NETWORKS = {
     "dinov2": ("vit_small_patch14_dinov2", VIT, True),
     "registers": ("vit_small_patch14_reg4_dinov2", VIT, True),
-    "mean pooling": ("test_vit", VIT | {"global_pool": "avg", "qkv_bias": False}, True),
-    "many tokens": ("test_vit", VIT | {"patch_size": 2}, True),
-    "pre-norm": ("test_vit", VIT | {"pre_norm": True}, True),
-    "query norm": ("test_vit", VIT | {"qk_norm": True}, False),
-    "quick gelu": ("test_vit", VIT | {"act_layer": "quick_gelu"}, False),
-    "tanh gelu": ("test_vit", VIT | {"act_layer": "gelu_tanh"}, True),
-    "attention pooling": ("test_vit", VIT | {"global_pool": "map", "class_token": False}, True),
+    "mean pooling": ("test_vit", TINY_VIT | {"global_pool": "avg", "qkv_bias": False}, True),
+    "many tokens": ("test_vit", TINY_VIT | {"patch_size": 2}, True),
+    "pre-norm": ("test_vit", TINY_VIT | {"pre_norm": True}, True),
+    "query norm": ("test_vit", TINY_VIT | {"qk_norm": True}, False),
+    "quick gelu": ("test_vit", TINY_VIT | {"act_layer": "quick_gelu"}, False),
+    "tanh gelu": ("test_vit", TINY_VIT | {"act_layer": "gelu_tanh"}, True),
+    "attention pooling": (
+        "test_vit",
+        TINY_VIT | {"global_pool": "map", "class_token": False},
+        True,
+    ),
     "resnet": ("resnet50", {"layers": (1, 2, 1, 1)}, True),
     "basic blocks": ("resnet18", {}, True),
     "resnext": ("resnext50_32x4d", {"layers": (1, 1, 1, 1)}, True),

@@ -63,7 +63,7 @@ def test_other_weights_or_preprocessing_miss_the_cache(tmp_path, encoder, decode
 @pytest.mark.skipif(not uses_onednn(CPU), reason="int8 needs an x86 CPU")
 def test_int8_features_are_cached_apart(tmp_path):
     images = scan(folder_of(tmp_path / "target", [0]))
-    encoder = create_encoder("test_vit", pretrained=False)
+    encoder = create_encoder("vit_tiny_patch16_224", image_size=32, pretrained=False)
     unquantised, _ = embed(encoder, images, CPU, tmp_path / "cache")
     encoder.allows_int8 = True
     assert not torch.equal(embed(encoder, images, CPU, tmp_path / "cache")[0], unquantised)

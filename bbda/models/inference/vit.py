@@ -10,6 +10,7 @@ from torch.nn import functional
 from bbda.models.default_vits import DefaultViT
 from bbda.models.inference.int8 import Int8Linear
 from bbda.models.inference.layers import Activation, FusedLinear, active_layers
+from bbda.ops import transformer
 
 _PLAIN_LAYERS = {"norm1", "attn.qkv", "attn.proj", "norm2", "mlp.fc1", "mlp.act", "mlp.fc2"}
 # Up to here, one image's attention matrices fit in a core's cache, and three plain operations beat
@@ -29,62 +30,34 @@ def fused_blocks(
 
     @torch.no_grad()
     def fused(block: nn.Module) -> nn.Module:
-        return FusedBlock(
-            block,
-            device,
-            dtype,
-            # The first attention is the most sensitive to rounding: in int8, it would cause most
-            # of SigLIP's error.
-            int8_attention=int8 and block is not network.blocks[0],
-            int8_mlp=int8,
-            class_token_only=reads_class_token and block is network.blocks[-1],
-        )
+        class_token_only = reads_class_token and block is network.blocks[-1]
+        if int8 and block.attn.qkv.in_features == block.attn.num_heads * transformer.HEAD_WIDTH:
+            return Int8Block(block, dtype, block is network.blocks[0], class_token_only)
+        return FusedBlock(block, device, dtype, class_token_only)
 
     return nn.Sequential(*map_blocks(fused, network.blocks))
 
 
 class FusedBlock(nn.Module):
-    """timm's Block as four matrix products, with LayerScale and attention's scale folded in.
+    """timm's Block as four matrix products, on tokens (B, T, width).
 
-    With any layer in int8 it takes one image at a time, and keeps the tokens in float32. With
-    `class_token_only`, for the last block, the other tokens serve only as keys and values.
+    With `class_token_only`, for the last block, the other tokens serve only as keys and values.
     """
 
     def __init__(
-        self,
-        block: Any,
-        device: torch.device,
-        dtype: torch.dtype,
-        *,
-        int8_attention: bool,
-        int8_mlp: bool,
-        class_token_only: bool,
+        self, block: Any, device: torch.device, dtype: torch.dtype, class_token_only: bool
     ) -> None:
         super().__init__()
-        attention, mlp = block.attn, block.mlp
-        self.dtype = torch.float32 if int8_mlp else dtype
-        self.heads = attention.num_heads
+        self.dtype, self.heads, self.eps = dtype, block.attn.num_heads, block.norm1.eps
         self.output_tokens = slice(1 if class_token_only else None)
-        self.eps = block.norm1.eps
-        query_scale = torch.ones_like(attention.qkv.weight[:, 0])
-        query_scale[: len(query_scale) // 3] = attention.scale
-
-        linear = Int8Linear if int8_attention else FusedLinear
-        qkv = _folded(attention.qkv, block.norm1, query_scale, device)
-        self.project = linear(*_folded(attention.proj, None, _gamma(block.ls1), device), self.dtype)
-        if isinstance(self.project, Int8Linear):
-            # Attention averages the values, which commutes with a change of basis within a head.
-            self.project.move_basis_into(*(part.chunk(3)[2] for part in qkv))
-        self.qkv = linear(*qkv, dtype)
-
-        linear = Int8Linear if int8_mlp else FusedLinear
-        gelu = _gelu(mlp.act)
-        self.expand = linear(*_folded(mlp.fc1, block.norm2, None, device), self.dtype, gelu)
-        self.contract = linear(*_folded(mlp.fc2, None, _gamma(block.ls2), device), self.dtype)
+        qkv, project, expand, contract = _four_products(block, device)
+        self.qkv, self.project = FusedLinear(*qkv, dtype), FusedLinear(*project, dtype)
+        self.expand = FusedLinear(*expand, dtype, _gelu(block.mlp.act))
+        self.contract = FusedLinear(*contract, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
-            x = x.to(self.dtype)  # (B, tokens, width)
+            x = x.to(self.dtype)
             qkv = self.qkv(self._standardise(x)).unflatten(-1, (3, self.heads, -1))
             query, key, value = qkv.permute(2, 0, 3, 1, 4)  # each (B, heads, tokens, head width)
             mixed = _attend(query[:, :, self.output_tokens], key, value)
@@ -93,6 +66,45 @@ class FusedBlock(nn.Module):
 
     def _standardise(self, x: Tensor) -> Tensor:
         return torch.layer_norm(x, x.shape[-1:], eps=self.eps)
+
+
+class Int8Block(nn.Module):
+    """`FusedBlock` for one image on an x86 CPU, with products in int8 and tokens in float32.
+
+    The first block's attention layers stay in `dtype`. They are the most sensitive to rounding, and
+    would cause most of SigLIP's error.
+    """
+
+    def __init__(
+        self, block: Any, dtype: torch.dtype, is_first: bool, class_token_only: bool
+    ) -> None:
+        super().__init__()
+        self.eps, self.class_token_only = block.norm1.eps, class_token_only
+        qkv, project, expand, contract = _four_products(block, torch.device("cpu"))
+        self.qkv = FusedLinear(*qkv, dtype) if is_first else Int8Linear(*qkv)
+        self.project = FusedLinear(*project, torch.float32) if is_first else Int8Linear(*project)
+        self.expand, self.contract = Int8Linear(*expand, gelu=True), Int8Linear(*contract)
+
+    def forward(self, image: Tensor) -> Tensor:
+        with torch.autocast("cpu", enabled=False):
+            (x,) = image.float().contiguous()  # (tokens, width)
+            count = 1 if self.class_token_only else len(x)
+            qkv = self.qkv(transformer.standardise(x, self.eps)).float()
+            x = self.project(transformer.attend(qkv, count), x[:count])
+            return self.contract(self.expand(transformer.standardise(x, self.eps)), x)[None]
+
+
+def _four_products(block: Any, device: torch.device) -> list[tuple[Tensor, Tensor]]:
+    """A block's weights and biases, with the norms, LayerScale and attention's scale folded in."""
+    attention, mlp = block.attn, block.mlp
+    query_scale = torch.ones_like(attention.qkv.weight[:, 0])
+    query_scale[: len(query_scale) // 3] = attention.scale
+    return [
+        _folded(attention.qkv, block.norm1, query_scale, device),
+        _folded(attention.proj, None, _gamma(block.ls1), device),
+        _folded(mlp.fc1, block.norm2, None, device),
+        _folded(mlp.fc2, None, _gamma(block.ls2), device),
+    ]
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
