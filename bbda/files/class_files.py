@@ -121,7 +121,7 @@ def read_class_shares(source: TableSource) -> dict[str, float]:
 
 
 def _has_counts(rows: list[tuple[int, str, str]]) -> bool:
-    return any(cell.isdecimal() and int(cell) > 1 for _, _, cell in rows)
+    return any(cell.isdecimal() and int(cell) > 0 for _, _, cell in rows)
 
 
 def _titled(content: Content, keys: Sequence[str], header: tuple[str, str]) -> Table | None:

@@ -19,6 +19,8 @@ _LIST_KEYS = (
 _NAME_TITLES = ("class name", "label name", "category name", "display name", "name")
 _DESCRIPTION_TITLES = ("description", "descriptions", "desc", "prompt", "text", "caption")
 _COUNT_TITLES = ("count", "images", "share", "size", "n", "total", "support", "frequency")
+_TITLES_OR_CLASSES = (("label",), ("name",))
+_NEVER_TITLES = (("choice",), ("no", "label"), ("no", "class"), ("no", "name"))
 _SYNSET = re.compile(r"n\d{8}")
 _SYNSET_LINE = re.compile(r"(n\d{8})[\s,;:]+(?:(\d+)\s+)?(.+)")
 _NUMBER_FIRST = re.compile(r"(?P<number>\d+)(?P<mark>\s*[,;:=|\t]|[.)] | - | )\s*(?P<name>\S.*)")
@@ -227,18 +229,30 @@ def _from_lines(text: str, origin: str, is_csv: bool) -> list[ListedClass]:
         return list(map(ListedClass, split_names(lines[0], max(",;\t", key=lines[0].count))))
     if code := next(filter(_CODE.search, lines), None):
         raise InputError(f"{origin}: {code[:60]!r} is not a class's name. Write one name a line.")
-    for position, line in enumerate(lines[:3]):
-        title = line.strip('"')
-        is_header = role_of(title) is Role.LABEL and not re.search(r"\d", title)
-        if is_header and (position == 0 or is_csv):
-            lines = lines[position + 1 :]
-            break
+    lines = _below_the_title(lines, origin, is_csv)
     if lines and all(synsets := list(map(_SYNSET_LINE.fullmatch, lines))):
         return [ListedClass(_unquoted(match[3]), match[2], match[1]) for match in synsets if match]
     if numbered := _numbered(lines):
         return numbered
     # A comma is part of a name here, as in ImageNet's "tench, Tinca tinca".
     return [ListedClass(_unquoted(line)) for line in lines]
+
+
+def _below_the_title(lines: list[str], origin: str, is_csv: bool) -> list[str]:
+    """The lines without a title such as `class`. In a CSV file, others may stand above it."""
+    for position, line in enumerate(lines[: 3 if is_csv else 1]):
+        title = line.strip('"')
+        words = words_of(title)
+        is_title = role_of(title) is Role.LABEL and not re.search(r"\d", title)
+        if not is_title or words in _NEVER_TITLES:
+            continue
+        if words in _TITLES_OR_CLASSES and (position or not is_csv):
+            raise InputError(
+                f"{origin}: {title!r} may be a class, or the title of the list. If it is the "
+                "title, delete it. If it is a class, put the title `class` above the list."
+            )
+        return lines[position + 1 :]
+    return lines
 
 
 def _numbered(lines: list[str]) -> list[ListedClass]:

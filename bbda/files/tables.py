@@ -24,8 +24,11 @@ TableSource = Any
 
 Row = tuple[int, list[str]]
 
-MISSING = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"])
-"""How R, pandas, databases and spreadsheets write an empty cell."""
+MISSING = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"])
+"""How R, pandas, databases and spreadsheets write an empty cell.
+
+`None` is not among them: no table writer uses it, and it is a common class, as in `None, Mild`.
+"""
 
 _DELIMITERS = ",;\t|"
 _MAX_LINES_ABOVE_HEADER = 20
@@ -169,7 +172,7 @@ def cell_of(value: Any) -> str:
 
 def parse_number(cell: str) -> float | None:
     """A number as a spreadsheet may write it; NaN if the cell is empty, and None if it is text."""
-    if cell in MISSING or cell.upper() in MISSING:
+    if cell in MISSING or cell.upper() in MISSING or cell == "None":
         return math.nan
     try:
         value = float(cell.removesuffix("%").replace(",", ".").replace("−", "-"))
@@ -188,14 +191,18 @@ def _csv_table(origin: str, text: str, is_key: Callable[[str], bool]) -> Table |
     lines = lines_of(text)
     opening = list(islice(lines, _MAX_LINES_ABOVE_HEADER + _MAX_LINES_OF_HEADER))
     headers = list(_possible_headers(opening))
-    found = next((header for header in headers if any(map(is_key, header[0]))), None)
+    # In a file with no header, the row `1.jpg,photo` must not pass for one.
+    titled = (header for header in headers if not any(map(_IMAGE_NAME.search, header[0])))
+    found = next((header for header in titled if any(map(is_key, header[0]))), None)
     if found is None and is_key is is_path_title:
         found = _header_above_file_names(headers)
     if found is None:
         return None
     header, delimiter, end = found
     rows = _rows(origin, chain(opening[end:], lines), delimiter, end)
-    return Table(origin, list(map(plain_text, header)), _tidied(rows, header))
+    # Files that were joined end to end repeat their header.
+    rows = (row for row in _tidied(rows, header) if row[1] != header)
+    return Table(origin, list(map(plain_text, header)), rows)
 
 
 def _possible_headers(opening: list[str]) -> Iterator[tuple[list[str], str, int]]:

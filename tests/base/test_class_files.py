@@ -81,6 +81,18 @@ def test_numbers_that_are_part_of_names_stay(saved, names):
     assert read_class_list([saved("a.txt", "\n".join(names))]) == names
 
 
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("class\nlabel\nbottle", ["label", "bottle"]),
+        ("choice\nprime\nselect", ["choice", "prime", "select"]),
+        ("no label\nlabel", ["no label", "label"]),
+    ],
+)
+def test_a_class_may_look_like_a_title(saved, text, names):
+    assert read_class_list([saved("a.txt", text)]) == names
+
+
 def test_classes_called_by_numbers(saved):
     assert read_class_list([saved("a.json", '{"1": 0, "2": 2, "10": 1}')]) == ["1", "10", "2"]
     assert read_class_list([saved("a.csv", "index,class\n1,7\n0,9\n")]) == ["9", "7"]
@@ -103,6 +115,8 @@ def test_stated_ids_name_the_classes(saved):
         ("a.yaml", "names: [cat, dog", "not valid YAML"),
         ("a.pbtxt", "item {\n id: 1\n name: 'cat'\n}\n", "is not a class's name"),
         ("a.csv", "id,name\n1,cat\n0,dog\n2?,emu\n", "but not 'emu'"),
+        ("a.txt", "label\nbottle\ncap\n", "'label' may be a class, or the title"),
+        ("a.csv", "bottle\nlabel\ncap\nbox\n", "'label' may be a class, or the title"),
         ("a.csv", "id,name\n", "at least two classes"),
         ("a.json", "", "at least two classes"),
     ],
@@ -166,6 +180,7 @@ def test_class_shares(saved, text):
         ("cat,1\ncat,2", "'cat' has two shares"),
         ("cat,0.5\ndog,50%", "percentages are mixed"),
         ('cat,"1,200"\ndog,800', "may be thousands"),
+        ('cat,"1,200"\ndog,1', "may be thousands"),
         ("cat,0", "no class a share"),
     ],
 )

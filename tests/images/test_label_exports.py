@@ -9,7 +9,8 @@ import pytest
 from bbda import InputError
 from bbda.files.label_files import labels_by_digest
 from bbda.images import ImageSet
-from bbda.images.labels import folder_labels, read_labels, read_truth
+from bbda.images.folders import folder_labels
+from bbda.images.labels import read_labels, read_truth
 
 CLASSES = ["cat", "dog"]
 PATHS = ["x/a.jpg", "x/b.jpg", "x/c.jpg"]
@@ -126,6 +127,11 @@ def test_unclear_labels_are_refused(labels, cause):
 
 def test_a_class_called_na_is_a_class():
     assert truth({"x/a.jpg": "NA", "x/b.jpg": "N/A"}, ["EU", "NA"]) == [1, -1, -1]
+
+
+def test_none_is_a_label_before_the_classes_are_known(saved):
+    file = saved("path,label\nx/a.jpg,None\nx/b.jpg,Mild\nx/c.jpg,NA\n")
+    assert read_labels(file, IMAGES) == {"x/a.jpg": "None", "x/b.jpg": "Mild"}
 
 
 def test_class_numbers_go_by_the_class_list(saved):

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from bbda import InputError
-from bbda.images.labels import folder_labels, read_labels, read_truth
+from bbda.images.folders import folder_labels
+from bbda.images.labels import read_labels, read_truth
 
 CLASSES = ["mug", "back_pack", "café, large"]
 PATHS = ["a/1 b.jpg", "a/é.jpg", "=c.jpg"]

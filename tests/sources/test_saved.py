@@ -50,6 +50,7 @@ def triples():
         WIDE.replace("x/", "/data/photos/x/"),
         WIDE.replace("x/", "photos/x/"),
         WIDE + "x/a.jpg,0.7,0.2,0.1\n",
+        WIDE.replace("x/b", "path,bird,cat,dog\nx/b"),
         wide([["70%", "20%", "10%"], ["10%", "30%", "60%"]]),
         wide([row[::-1] for row in CLEAN], ["dog", "cat", "bird"]),
         ",path,label,bird,cat,dog\n0,x/a.jpg,bird,0.7,0.2,0.1\n1,x/b é.jpg,dog,0.1,0.3,0.6\n",
@@ -83,6 +84,7 @@ def test_json_lines(read, shape):
     ("text", "message"),
     [
         ("", "has no header"),
+        ("x/a.jpg,photo\nx/b é.jpg,drawing\n", "has no header"),
         ("path,a,b\n", "holds no answers"),
         (WIDE.replace("0.3", "high"), "line 3: the score 'high' is not a number"),
         (WIDE.replace("0.3", "inf"), "line 3: x/b é.jpg has an infinite score"),
@@ -155,6 +157,10 @@ def test_labels_only(read, form):
     answers = read(text, classes="1,10,2")
     assert answers.label_only and answers.classes == ("1", "2", "10")
     assert answers.probabilities().argmax(axis=1).tolist() == [2, 1]
+
+
+def test_none_is_a_class(read):
+    assert read("path,label\nx/a.jpg,None\nx/b é.jpg,Mild\n").classes == ("Mild", "None")
 
 
 def test_equal_names_commas_and_unknown_stay_apart(read):
