@@ -5,12 +5,16 @@ image: its class probabilities, its unknown score and its leading features. The 
 more about an image than its class does, which matters when there are few images.
 
 The last layer is solved for first, so that fine-tuning does not begin by undoing the pretrained
-features (Kumar et al., 2022, "Fine-tuning can distort pretrained features"). Fine-tuning is kept
-only if it helps on images that are held back.
+features (Kumar et al., 2022, "Fine-tuning can distort pretrained features"). Fine-tuning sees
+blends of two images, with the same blend of their targets (Zhang et al., 2018, "mixup"), since it
+would soon learn a few hundred images by heart. It is kept only if it helps on images held back.
 """
 
 import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -83,25 +87,24 @@ def distil(
     calibrate the scores."""
     world, class_count = trainer.world, answers.probabilities.shape[1]
     targets, is_training = answers.regression_targets(), torch.from_numpy(~is_held_back)
-    regressor = _Regressor(HeadShape(feature_size=encoder.feature_size, class_count=len(targets.T)))
 
-    def student_on(rows: np.ndarray) -> FullStudent:
+    def student_on(rows: np.ndarray, head: Head) -> FullStudent:
         images = Pixels(pixels, rows, world.device)
-        return FullStudent(encoder, regressor, images, schedule.augmentation, world)
+        return FullStudent(encoder, head.to(world.device), images, schedule.augmentation, world)
 
     def solve() -> _Fit:
-        regressor.to(world.device).standardise_by(None)
-        features = student_on(np.arange(len(pixels))).infer_all()[0].cpu()
+        unused = Head(HeadShape(feature_size=encoder.feature_size, class_count=class_count))
+        features = student_on(np.arange(len(pixels)), unused).infer_all()[0].cpu()
         return _ridge(features, encoder.part_sizes, targets, is_training, class_count + 1)
 
     fit, is_tuned = solve(), False
     if schedule.epochs:
         pretrained = copy.deepcopy(encoder.state_dict())
-        regressor.start_from(fit)
+        student = student_on(np.flatnonzero(~is_held_back), _Regressor(fit))
+        objective = _BlendedRegression(student, targets[is_training].to(world.device))
         trainer.begin(0)
-        training_targets = targets[is_training].to(world.device)
-        objective = _Regression(student_on(np.flatnonzero(~is_held_back)), training_targets)
-        trainer.fit(objective, schedule, 0, "Training")
+        with _quick_depthwise_convolutions(encoder):
+            trainer.fit(objective, schedule, 0, "Training")
         tuned = solve()
         if is_tuned := tuned.held_back_error < fit.held_back_error:
             fit = tuned
@@ -158,25 +161,17 @@ class _Regressor(Head):
     centre: Tensor
     spread: Tensor
 
-    def __init__(self, shape: HeadShape) -> None:
-        super().__init__(shape)
-        self.register_buffer("centre", torch.zeros(shape.feature_size))
-        self.register_buffer("spread", torch.ones(shape.feature_size))
+    def __init__(self, fit: _Fit) -> None:
+        super().__init__(HeadShape(feature_size=len(fit.weight), class_count=len(fit.bias)))
+        self.register_buffer("centre", fit.centre.clone())
+        self.register_buffer("spread", fit.spread.clone())
+        _set(self.classifier, fit.weight, fit.bias)
 
     def project(self, features: Tensor) -> Tensor:
         return (features - self.centre) / self.spread
 
-    def standardise_by(self, fit: _Fit | None) -> None:
-        self.centre[:], self.spread[:] = (0, 1) if fit is None else (fit.centre, fit.spread)
 
-    @torch.no_grad()
-    def start_from(self, fit: _Fit) -> None:
-        self.standardise_by(fit)
-        self.classifier.weight.copy_(fit.weight.T)
-        self.classifier.bias.copy_(fit.bias)
-
-
-class _Regression(Objective):
+class _BlendedRegression(Objective):
     def __init__(self, student: FullStudent, targets: Tensor) -> None:
         super().__init__()
         self.student, self.targets = student, targets
@@ -188,11 +183,38 @@ class _Regression(Objective):
     def forward(
         self, indices: Tensor, view: Tensor, progress: Tensor
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        loss = (self.student(view)[1] - self.targets[indices]).square().sum(dim=1).mean()
+        # Each image is blended with the one before it in the batch, which has up to half the say.
+        shares, targets = torch.rand(len(view), 1, device=view.device) / 2, self.targets[indices]
+        blends = view.lerp(view.roll(1, dims=0), shares[..., None, None])
+        errors = self.student(blends)[1] - targets.lerp(targets.roll(1, dims=0), shares)
+        loss = errors.square().sum(dim=1).mean()
         return loss, {"loss": loss}
 
 
-@torch.no_grad()
+@contextmanager
+def _quick_depthwise_convolutions(network: nn.Module) -> Iterator[None]:
+    """Avoid two gradients for which PyTorch has no fast CPU kernel, and which take half of a step.
+
+    They are those of a large depthwise filter's weights, and of a strided one's input in bfloat16.
+    """
+    layers = [each for each in network.modules() if isinstance(each, nn.Conv2d) and each.groups > 1]
+    for layer in layers:
+        layer.requires_grad_(False)
+        if layer.stride != (1, 1):
+            vars(layer)["forward"] = partial(_in_float32, layer.forward)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.requires_grad_(True)
+            vars(layer).pop("forward", None)
+
+
+def _in_float32(forward: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    with torch.autocast("cpu", enabled=False):
+        return forward(inputs.float()).to(inputs.dtype)
+
+
 def _calibrated_head(fit: _Fit, answers: LargeAnswers, is_held_back: Tensor) -> SmallHead:
     """Regression gives flat scores. Stretch them to the large model's, on the images held back."""
     count = answers.probabilities.shape[1]
@@ -229,6 +251,7 @@ def _calibrated_head(fit: _Fit, answers: LargeAnswers, is_held_back: Tensor) -> 
     return head
 
 
+@torch.no_grad()
 def _set(layer: nn.Linear, weight: Tensor, bias: Tensor) -> None:
     layer.weight.copy_(weight.T)
     layer.bias.copy_(bias)

@@ -1,4 +1,4 @@
-"""The images of a run for which a model remembers the answer, since its head gives another."""
+"""Answers that a model remembers for single images, because its head would give another."""
 
 import torch
 from torch import Tensor, nn
@@ -56,9 +56,12 @@ class RememberedAnswers(nn.Module):
     def forward(
         self, features: Tensor, probabilities: Tensor, unknown_scores: Tensor
     ) -> tuple[Tensor, Tensor]:
-        cosines, nearest = (functional.normalize(features) @ self.keys.T).max(dim=1)
-        is_remembered = cosines >= self.least_cosines[nearest]
-        return (
-            torch.where(is_remembered[:, None], self.probabilities[nearest], probabilities),
-            torch.where(is_remembered, self.unknown_scores[nearest], unknown_scores),
-        )
+        # The answer is picked by a product, not by indexing, which OpenCV 4 cannot load from ONNX.
+        lengths = features.norm(dim=1, keepdim=True).clamp(min=1e-12)
+        cosines = (features / lengths) @ self.keys.T  # (B, remembered)
+        is_nearest = cosines >= cosines.amax(dim=1, keepdim=True)
+        matches = is_nearest.float() * (cosines >= self.least_cosines[None]).float()
+        counts = matches.sum(dim=1, keepdim=True)  # 0 or 1, but for images with equal features
+        own_share, shares = 1 - counts.clamp(max=1), matches / counts.clamp(min=1)
+        unknown_scores = own_share * unknown_scores[:, None] + shares @ self.unknown_scores[:, None]
+        return own_share * probabilities + shares @ self.probabilities, unknown_scores.flatten()

@@ -54,4 +54,5 @@ class SmallHead(Head):
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Features (B, D) to class probabilities (B, K) and unknown scores (B,)."""
-        return self.classifier(features).softmax(dim=1), self.unknown(features).sigmoid().flatten()
+        outputs = self.classifier(features).softmax(1), self.unknown(features).sigmoid().flatten()
+        return outputs if self.exceptions is None else self.exceptions(features, *outputs)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from scipy.stats import binomtest
 from torch import Tensor
+from torch.nn import functional
 
 from bbda import runs
 from bbda.errors import InputError
@@ -25,6 +26,7 @@ from bbda.models.embedder import Embedder
 from bbda.models.encoder import Encoder, create_encoder
 from bbda.models.model import Model, load_model
 from bbda.models.pixels import load_pixels
+from bbda.models.remembered import RememberedAnswers
 from bbda.models.small_model import SmallEncoder
 from bbda.predictions import UNLABELLED
 from bbda.settings.shrinking import ShrinkSettings
@@ -44,6 +46,8 @@ _MOST_IMAGES = 20_000
 _HELD_BACK_SHARE = 0.15
 _LEAST_HELD_BACK = 5
 _MOST_CHECKED_SHARE = 0.3
+_LARGEST_SAFE_ERROR = 0.35
+"""A label can change once a score is out by 0.5. The rest is room for rounding."""
 _TIMED_IMAGES = 16
 _INHERITED_KEYS = ("sources", "teachers", "labels")
 
@@ -97,7 +101,11 @@ def _shrink(run: runs.Run, folder: RunFolder, settings: ShrinkSettings, world: W
     if len(sample) != len(pixels):
         raise InputError(f"Images in {run.target_dir} changed just now. Repeat the command.")
     labels = run.given_labels[_rows_in(run, sample.digests)]
-    answers = _answers(large, features, labels)
+    answers = distillation.LargeAnswers(
+        *_with_labels(*_outputs(large, features), labels, large.unknown_threshold),
+        features,
+        large.unknown_threshold,
+    )
     is_drawn = _drawn_to_hold_back(labels, random)
     # The labels behind an acceptance threshold can vouch only for images that were not trained on.
     is_checked = np.isin(sample.digests, list(checked_digests(run)))
@@ -117,6 +125,7 @@ def _shrink(run: runs.Run, folder: RunFolder, settings: ShrinkSettings, world: W
     agreement = binomtest(
         int(sum(large_labels.class_indices == small_labels.class_indices)), len(drawn)
     )
+    _remember_labels(small, small_features, run.given_labels[_rows_in(run, images.digests)])
     resolved = asdict(settings) | {"device": str(world.device), "cache_dir": cache_dir}
     record = {key: run.record[key] for key in _INHERITED_KEYS if key in run.record} | {
         "method": "shrink",
@@ -177,17 +186,40 @@ def _rows_in(run: runs.Run, digests: list[str]) -> np.ndarray:
 
 
 @torch.no_grad()
-def _answers(large: Model, features: Tensor, labels: np.ndarray) -> distillation.LargeAnswers:
-    """The large model's answers, but for the images whose `labels` the user gave."""
-    probabilities, unknown_scores = (each.cpu() for each in large.head(features.to(large.device)))
-    given, class_count = torch.from_numpy(labels).long(), len(large.classes)
-    is_known = (given != UNLABELLED) & (given < class_count)
-    probabilities[is_known] = torch.eye(class_count)[given[is_known]]
-    if large.unknown_threshold is not None:
-        unknown_scores[given != UNLABELLED] = (given == class_count)[given != UNLABELLED].float()
-    return distillation.LargeAnswers(
-        probabilities, unknown_scores, features, large.unknown_threshold
-    )
+def _outputs(model: Model, features: Tensor) -> tuple[Tensor, Tensor]:
+    """Class probabilities (n, K) and unknown scores (n,), on the CPU."""
+    probabilities, unknown_scores = model.head(features.to(model.device))
+    return probabilities.cpu(), unknown_scores.cpu()
+
+
+def _with_labels(
+    probabilities: Tensor, unknown_scores: Tensor, labels: np.ndarray, threshold: float | None
+) -> tuple[Tensor, Tensor]:
+    """A model's outputs, made certain of the `labels` (n,) that the user gave."""
+    given, class_count = torch.from_numpy(labels).long(), probabilities.shape[1]
+    is_given, is_unknown = given != UNLABELLED, given == class_count
+    certain = functional.one_hot(given.clamp(0, class_count - 1), class_count).float()
+    probabilities = certain.where((is_given & ~is_unknown)[:, None], probabilities)
+    if threshold is not None:
+        unknown_scores = is_unknown.float().where(is_given, unknown_scores)
+    return probabilities, unknown_scores
+
+
+def _remember_labels(small: Model, features: Tensor, labels: np.ndarray) -> None:
+    """Make `small` give the user's `labels` (n,) to the images with `features` (n, D).
+
+    Each remembered image makes the model larger, so those that it is sure of are left out.
+    """
+    rows = np.flatnonzero(labels != UNLABELLED)
+    own = _outputs(small, features[rows])
+    probabilities, unknown_scores = _with_labels(*own, labels[rows], small.unknown_threshold)
+    errors = torch.maximum((probabilities - own[0]).amax(dim=1), (unknown_scores - own[1]).abs())
+    if (is_unsure := errors > _LARGEST_SAFE_ERROR).any():
+        kept = torch.from_numpy(rows)[is_unsure]
+        small.head.exceptions = RememberedAnswers.of(
+            features, kept, probabilities[is_unsure], unknown_scores[is_unsure]
+        ).to(small.device)
+        small.head.shape = replace(small.head.shape, exception_count=len(kept))
 
 
 def _drawn_to_hold_back(labels: np.ndarray, random: np.random.Generator) -> np.ndarray:

@@ -4,8 +4,8 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 
-import cv2
 import numpy as np
 import onnx
 import onnxruntime
@@ -15,11 +15,13 @@ import torch
 from safetensors.torch import save_file
 
 import bbda
+from bbda import progress
 from bbda.evaluation.acceptance import read_acceptance
 from bbda.settings.shrinking import SMALL_BACKBONE
+from bbda.settings.training import TrainingSettings
 from bbda.shipping.server import serving
-from tests.shipping.colours import COLOURS
-from tests.shipping.test_server import call
+from tests.shipping.clients import assert_opencv_agrees, call
+from tests.shipping.colours import COLOURS, guess_colour
 from tests.workflows.scenes import assert_refused
 
 
@@ -87,16 +89,55 @@ def test_the_small_model_gets_a_threshold_of_its_own(cli, run, options, tmp_path
 
 
 def test_the_export_is_small_and_runs_in_opencv(exported):
-    file, pixels, expected = exported
+    file, pixels, _ = exported
     assert file.stat().st_size < 6e6 and onnx.load(file).ir_version == 8
-    assert not {"Range", "Shape"} & {node.op_type for node in onnx.load(file).graph.node}
-    network = cv2.dnn.readNetFromONNX(str(file))
-    for row, image in enumerate(pixels):
-        network.setInput(image[None], "pixels")
-        for found, wanted in zip(
-            network.forward(["scores", "unknown_score"]), expected, strict=True
-        ):
-            assert found.ravel() == pytest.approx(wanted[row].ravel(), abs=1e-3)
+    assert_opencv_agrees(file, pixels)
+
+
+def test_given_labels_are_kept_by_the_run_by_predict_and_by_the_export(images, options, tmp_path):
+    labels = {"red/0.png": "cyan", "cyan/1.png": "red", "yellow/2.png": "unknown"}
+    tiny = {"backbone": "small-cnn", "image_size": 16, "names": False, "epochs": 5}
+    large = bbda.adapt("universal", guess_colour, images, tmp_path / "large", labels=labels, **tiny)
+    small = bbda.shrink(large, tmp_path / "small", **options | {"epochs": 0})
+    model, rows = bbda.load(small), [small.paths.index(path) for path in labels]
+    assert [small.predictions.labels[row] for row in rows] == [*labels.values()]
+    assert model.predict([images / path for path in labels]).labels == [*labels.values()]
+    assert model.predict(images / "red/1.png").labels == ["red"]
+
+    file = bbda.export(small).file
+    pixels = np.stack([model.preprocessing.pixels(images / path) for path in labels])
+    scores, unknown_scores = onnxruntime.InferenceSession(file).run(None, {"pixels": pixels})
+    assert [small.classes[best] for best in scores.argmax(axis=1)[:2]] == ["cyan", "red"]
+    assert (unknown_scores > model.unknown_threshold).tolist() == [False, False, True]
+    assert_opencv_agrees(file, pixels)
+
+
+def test_an_interrupted_shrink_resumes_to_the_same_model(
+    run, small, options, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(TrainingSettings, "checkpoint_seconds", 0)
+    steps_to_do = []
+
+    @contextmanager
+    def interrupting_the_third_step(description, total):
+        steps_to_do.extend([total] * (description == "Training"))
+        done = []
+
+        def advance(count):
+            done.append(count)
+            if description == "Training" and len(steps_to_do) == 1 and len(done) == 3:
+                raise KeyboardInterrupt
+
+        yield advance
+
+    with progress.listening(interrupting_the_third_step):
+        with pytest.raises(KeyboardInterrupt):
+            bbda.shrink(run, tmp_path / "small", **options)
+        resumed = bbda.shrink(run, tmp_path / "small", **options)
+    assert steps_to_do == [5, 3]
+    assert resumed.record["history"] == small.record["history"]
+    saved = [(each.folder / "model.safetensors").read_bytes() for each in (resumed, small)]
+    assert saved[0] == saved[1]
 
 
 OLD_RUNTIMES = {
