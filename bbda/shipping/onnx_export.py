@@ -21,6 +21,7 @@ from bbda.images import UnreadableImage
 from bbda.models.model import Model, load_model
 from bbda.runs import MODEL_FILE, Run, open_run
 from bbda.shipping.compact import store_in_half
+from bbda.shipping.plain_operators import WithPlainOperators
 from bbda.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -63,7 +64,7 @@ def export(
     with _quiet_exporter():
         try:
             program = torch.onnx.export(
-                network.eval(),
+                WithPlainOperators(network).eval(),
                 (inputs[:2],),
                 input_names=[name],
                 output_names=_OUTPUTS,

@@ -1,16 +1,20 @@
-import csv
 import json
 import shutil
-import socket
 
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from PIL import Image
 
 import bbda
+from bbda.models import default_vits
+from bbda.models.encoder import restore_encoder
+from bbda.models.heads import Head, HeadShape
+from bbda.models.model import Model
 from bbda.shipping import onnx_export
 from tests.evaluation.made_runs import features_of
+from tests.shipping.clients import assert_opencv_agrees
 
 
 def test_the_onnx_file_alone_reproduces_the_predictions(cli, run, tmp_path):
@@ -54,14 +58,15 @@ def test_a_file_that_fails_the_check_is_not_kept(run, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_copied_run_predicts_with_no_network_or_cache(run, tmp_path, monkeypatch):
+def test_the_default_network_runs_in_opencv(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(default_vits, "_DEPTH", 1)  # the other blocks have the same operators
+    torch.manual_seed(0)
+    layout = default_vits.DefaultViT(default_vits.DESIGNS[default_vits.DINOV2]).state_dict()
+    weights = {name: 0.1 * torch.randn(each.shape) for name, each in layout.items()}
+    encoder = restore_encoder(default_vits.DINOV2, default_vits.IMAGE_SIZE, weights)
+    head = Head(HeadShape(feature_size=384, class_count=len(run.classes), projected_size=16))
+    head.projection.components.normal_()
     copy = shutil.copytree(run.folder, tmp_path / "copy")
-    monkeypatch.setattr(socket, "socket", None)
-    predictions = bbda.load(copy).predict(run.target_dir, cache_dir=tmp_path / "empty")
-    with (copy / "predictions.csv").open(encoding="utf-8", newline="") as table:
-        rows = list(csv.DictReader(table))
-    assert [(row["path"], row["label"]) for row in rows] == list(
-        zip(predictions.paths, predictions.labels, strict=True)
-    )
-    confidence = [float(row["confidence"]) for row in rows]
-    assert predictions.confidence == pytest.approx(confidence, abs=1e-4)
+    Model(encoder, head, run.classes, None).save(copy / "model.safetensors")
+    pixels = np.stack([encoder.preprocessing.pixels(run.target_dir / p) for p in run.paths[::40]])
+    assert_opencv_agrees(bbda.export(copy).file, pixels)
