@@ -24,17 +24,11 @@ from bbda.images.in_memory import Images, as_array, is_path
 from bbda.models.devices import resolve_device
 from bbda.models.embedder import Embedder
 from bbda.models.embedding import embed
+from bbda.models.embeddings_file import check_made_by, is_embeddings_file
 from bbda.models.encoder import Encoder, restore_encoder
 from bbda.models.familiarity import FAR_SHARE, LEAST_IMAGES, SeenImages
 from bbda.models.heads import Head, HeadShape
-from bbda.models.inputs import (
-    check_made_by,
-    drop_failures,
-    is_embeddings_file,
-    open_inputs,
-    report_skipped,
-    sole_path,
-)
+from bbda.models.inputs import drop_failures, open_inputs, report_skipped, sole_path
 from bbda.models.small_model import SmallEncoder, SmallHead
 from bbda.predictions import MOST_PROBABILITIES, UNANSWERED, AcceptanceRule, Predictions
 
@@ -49,7 +43,7 @@ class Model(nn.Module):
     """An encoder and a head. A model adapted on precomputed embeddings has no encoder.
 
     Attributes:
-        seen: What the run's images were like; None for a small run or a file of version 1.
+        seen: What the run's images were like; None if they were few, or in format 1.
         acceptance: Which predictions to accept. It comes from the run folder, and is not saved.
     """
 
@@ -157,22 +151,27 @@ class Model(nn.Module):
                 f"not {features.shape[1]}."
             )
         keeps_all = len(paths) * len(self.classes) <= MOST_PROBABILITIES
-        chunks = []
+        best, top, unknown, every = [], [], [], []
         for chunk in features.split(_ROWS_A_CHUNK):
-            probabilities, unknown_score = self.head(chunk.to(self.device, torch.float32))
-            probability, best_class = probabilities.max(dim=1)
-            chunks.append([best_class, probability, unknown_score, *[probabilities] * keeps_all])
-        best, top, unknown, *every = (
-            torch.cat(part).cpu().numpy()[rows] for part in zip(*chunks, strict=True)
-        )
+            probabilities, unknown_scores = self.head(chunk.to(self.device, torch.float32))
+            top_probabilities, best_classes = probabilities.max(dim=1)
+            best.append(best_classes)
+            top.append(top_probabilities)
+            unknown.append(unknown_scores)
+            if keeps_all:
+                every.append(probabilities)
+
+        def by_path(chunks: list[Tensor]) -> np.ndarray:
+            return torch.cat(chunks).cpu().numpy()[rows]
+
         return Predictions(
             paths,
             self.classes,
-            best,
-            top,
-            unknown,
+            by_path(best),
+            by_path(top),
+            by_path(unknown),
             self.unknown_threshold,
-            probabilities=every[0] if keeps_all else None,
+            probabilities=by_path(every) if keeps_all else None,
             acceptance=self.acceptance,
         )
 

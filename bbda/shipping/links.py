@@ -9,7 +9,8 @@ from urllib.parse import quote
 from bbda.errors import InputError
 from bbda.files.storage import scratch_beside, user_path
 from bbda.images.in_memory import Images, is_path
-from bbda.models.inputs import is_embeddings_file, sole_path
+from bbda.models.embeddings_file import is_embeddings_file
+from bbda.models.inputs import sole_path
 from bbda.predictions import UNANSWERED, Predictions
 
 _UNSAFE_CHARACTERS = {code: quote(chr(code), safe="") for code in (*range(32), *b'/\\:*?"<>|')}

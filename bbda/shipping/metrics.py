@@ -10,7 +10,7 @@ _BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _CONFIDENCES = (0.2, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
-class Metrics:
+class ServerMetrics:
     """One server's metrics. Each server has a registry, so that several can share a process."""
 
     def __init__(self, model_version: str) -> None:

@@ -3,7 +3,7 @@
 import json
 import math
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from aiohttp import web
@@ -19,12 +19,19 @@ MAX_IMAGES_A_REQUEST = 256
 _HEADER_LENGTH = "Inference-Header-Content-Length"
 _LENGTH = struct.Struct("<I")
 _OUTPUTS = {"scores": "FP32", "label": "BYTES", "confidence": "FP32", "unknown_score": "FP32"}
-_MARKED_OUTPUTS = _OUTPUTS | {"accepted": "BOOL"}
+_OUTPUTS_WITH_ACCEPTED = _OUTPUTS | {"accepted": "BOOL"}
+
+
+class _WantedOutput(NamedTuple):
+    name: str
+    is_binary: bool
+    top_k: int | None
+    """If set, the scores are sent as the classification extension's strings."""
 
 
 def routes(scorer: Scorer) -> list[web.RouteDef]:
     """The one model answers to every name and version, so that clients need no change."""
-    datatypes = _OUTPUTS if scorer.acceptance is None else _MARKED_OUTPUTS
+    datatypes = _OUTPUTS if scorer.acceptance is None else _OUTPUTS_WITH_ACCEPTED
 
     def describing(description: dict[str, Any]) -> Handler:
         async def describe(request: web.Request) -> web.Response:
@@ -43,13 +50,14 @@ def routes(scorer: Scorer) -> list[web.RouteDef]:
         return _reply(reply | ({"id": body["id"]} if "id" in body else {}), scored, wanted)
 
     server = {"version": __version__, "extensions": ["binary_tensor_data", "classification"]}
+    shapes = {"scores": [-1, len(scorer.classes)]}
     metadata = {
         "versions": [scorer.version],
         "platform": "bbda",
         "inputs": [{"name": "image", "datatype": "BYTES", "shape": [-1]}],
         "outputs": [
-            {"name": name, "datatype": kind, "shape": [-1, len(scorer.classes)][: 1 + (at == 0)]}
-            for at, (name, kind) in enumerate(datatypes.items())
+            {"name": name, "datatype": kind, "shape": shapes.get(name, [-1])}
+            for name, kind in datatypes.items()
         ],
         "parameters": {"classes": scorer.classes},
     }
@@ -105,8 +113,7 @@ def _unpack(binary: bytes) -> list[bytes]:
     return elements
 
 
-def _wanted_outputs(body: dict[str, Any], names: list[str]) -> list[tuple[str, bool, int | None]]:
-    """Each output's name, whether it is sent as binary, and its classification count."""
+def _wanted_outputs(body: dict[str, Any], names: list[str]) -> list[_WantedOutput]:
     all_binary = parameters_of(body).get("binary_data_output", False)
     outputs = body.get("outputs") or [{"name": name} for name in names]
     wanted = {}
@@ -116,13 +123,11 @@ def _wanted_outputs(body: dict[str, Any], names: list[str]) -> list[tuple[str, b
         name, parameters = output["name"], parameters_of(output)
         count = parameters.get("classification") if name == "scores" else None
         top_k = positive_integer(count, "classification") if count else None
-        wanted[name] = (name, bool(parameters.get("binary_data", all_binary)), top_k)
+        wanted[name] = _WantedOutput(name, bool(parameters.get("binary_data", all_binary)), top_k)
     return list(wanted.values())
 
 
-def _reply(
-    reply: dict[str, Any], scored: Scored, wanted: list[tuple[str, bool, int | None]]
-) -> web.Response:
+def _reply(reply: dict[str, Any], scored: Scored, wanted: list[_WantedOutput]) -> web.Response:
     predictions = scored.predictions
     tensors = {
         "scores": scored.probabilities,
@@ -135,7 +140,7 @@ def _reply(
     outputs, binaries = [], []
     for name, is_binary, top_k in wanted:
         tensor = tensors[name] if top_k is None else _classification(scored, top_k)
-        datatype = _MARKED_OUTPUTS[name] if top_k is None else "BYTES"
+        datatype = _OUTPUTS_WITH_ACCEPTED[name] if top_k is None else "BYTES"
         output: dict[str, Any] = {"name": name, "datatype": datatype, "shape": tensor.shape}
         if is_binary:
             binaries.append(_pack(tensor))

@@ -21,7 +21,7 @@ from bbda.images.threads import core_count
 from bbda.models.model import Model
 from bbda.models.weights import weights_digest
 from bbda.predictions import Predictions
-from bbda.shipping.metrics import Metrics
+from bbda.shipping.metrics import ServerMetrics
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Scored(NamedTuple):
     predictions: Predictions
 
 
-class _Job(NamedTuple):
+class _WaitingImage(NamedTuple):
     pixels: np.ndarray
     result: asyncio.Future[tuple[np.ndarray, np.ndarray]]
 
@@ -60,9 +60,9 @@ class Scorer:
             self.acceptance = None
         self.preprocessing = model.preprocessing
         self.version = _version(model, self.unknown_threshold)
-        self.metrics = Metrics(self.version)
+        self.metrics = ServerMetrics(self.version)
         self._model, self._batch_size, self._max_pixels = model, batch_size, max_pixels
-        self._jobs: asyncio.Queue[_Job] = asyncio.Queue()
+        self._waiting: asyncio.Queue[_WaitingImage] = asyncio.Queue()
         self._decoders = ThreadPoolExecutor(core_count())
         self._inference = ThreadPoolExecutor(_BATCHES_IN_FLIGHT)
         size = self.preprocessing.size
@@ -72,10 +72,10 @@ class Scorer:
         """Raises InputError for a bad image, before any of `files` joins a batch."""
         loop = asyncio.get_running_loop()
         decoded = await loop.run_in_executor(self._decoders, self._decode, files)
-        jobs = [_Job(pixels, loop.create_future()) for pixels in decoded]
-        for job in jobs:
-            self._jobs.put_nowait(job)
-        rows = await asyncio.gather(*(job.result for job in jobs))
+        images = [_WaitingImage(pixels, loop.create_future()) for pixels in decoded]
+        for image in images:
+            self._waiting.put_nowait(image)
+        rows = await asyncio.gather(*(image.result for image in images))
         probabilities, unknown_score = map(np.array, zip(*rows, strict=True))
         best, top = probabilities.argmax(axis=1), probabilities.max(axis=1)
         predictions = Predictions(
@@ -98,20 +98,20 @@ class Scorer:
     async def _take_batches(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
-            jobs = [await self._jobs.get()]
-            while len(jobs) < self._batch_size and not self._jobs.empty():
-                jobs.append(self._jobs.get_nowait())
-            self.metrics.batch_sizes.observe(len(jobs))
+            images = [await self._waiting.get()]
+            while len(images) < self._batch_size and not self._waiting.empty():
+                images.append(self._waiting.get_nowait())
+            self.metrics.batch_sizes.observe(len(images))
             try:
-                pixels = [job.pixels for job in jobs]
+                pixels = [image.pixels for image in images]
                 rows = await loop.run_in_executor(self._inference, self._infer, pixels)
-                for job, row in zip(jobs, rows, strict=True):
-                    if not job.result.done():
-                        job.result.set_result(row)
+                for image, row in zip(images, rows, strict=True):
+                    if not image.result.done():
+                        image.result.set_result(row)
             except Exception as error:  # out of memory, say: fail this batch and carry on
-                for job in jobs:
-                    if not job.result.done():
-                        job.result.set_exception(error)
+                for image in images:
+                    if not image.result.done():
+                        image.result.set_exception(error)
 
     def _infer(self, pixels: list[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
         probabilities, unknown_score = self._model.score_pixels(torch.from_numpy(np.stack(pixels)))
@@ -142,5 +142,6 @@ def _pixel_count(file: bytes) -> int:
 def _version(model: Model, unknown_threshold: float | None) -> str:
     """A name for everything that the answers depend on."""
     described = [model.classes, unknown_threshold, model.describe_encoder(), weights_digest(model)]
-    described += ["int8"] * model.image_encoder.allows_int8
+    if model.image_encoder.allows_int8:
+        described.append("int8")
     return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16]

@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from bbda.runs import Run
 from bbda.settings.serving import ServeSettings
 from bbda.shipping import hugging_face, open_inference
 from bbda.shipping.loading import load
-from bbda.shipping.metrics import Metrics
+from bbda.shipping.metrics import ServerMetrics
 from bbda.shipping.scoring import Scorer, TooLarge
 
 logger = logging.getLogger(__name__)
@@ -59,9 +59,11 @@ def serve(
         options: The fields of `ServeSettings`.
     """
     stop = threading.Event()
-    with serving(model, **{"port": ServeSettings.port, **options}) as url:
+    with ExitStack() as stack:
+        url = stack.enter_context(serving(model, **{"port": ServeSettings.port, **options}))
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, lambda *_: stop.set())
+            previous = signal.signal(signal.SIGTERM, lambda *_: stop.set())
+            stack.callback(signal.signal, signal.SIGTERM, previous)
         logger.info("Serving at %s (Hugging Face form) and %s/v2/models/bbda/infer", url, url)
         if on_ready:
             on_ready(url)
@@ -115,7 +117,7 @@ def _application(model: Model, settings: ServeSettings) -> web.Application:
     return application
 
 
-def _measuring(metrics: Metrics) -> Middleware:
+def _measuring(metrics: ServerMetrics) -> Middleware:
     @web.middleware
     async def measure(request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.method != "POST":  # health checks would drown the real work

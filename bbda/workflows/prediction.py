@@ -11,8 +11,9 @@ from bbda.images.gathering import gather
 from bbda.images.in_memory import Images
 from bbda.models import embedding
 from bbda.models.devices import resolve_device
+from bbda.models.embeddings_file import write_embeddings
 from bbda.models.encoder import create_encoder
-from bbda.models.inputs import drop_failures, report_skipped, write_embeddings
+from bbda.models.inputs import drop_failures, report_skipped
 from bbda.models.model import Model
 from bbda.predictions import Predictions
 from bbda.runs import Run

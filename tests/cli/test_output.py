@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import sysconfig
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -74,9 +73,8 @@ def test_help_loads_no_torch():
     assert "--prototypes" in done.stdout
 
 
-def test_the_installed_command_draws_bars_in_a_terminal(serve, target, backbone):
+def test_the_installed_command_draws_bars_in_a_terminal(server, target, backbone):
     pty = pytest.importorskip("pty")
-    server = serve(lambda request: time.sleep(0.03) or scenes.answer(request))
     where = ["--source-api", server.url, "--target-dir", target, "--concurrency", 1]
     command = [BBDA, "adapt", "iterlnl", *where, *backbone, "--epochs", 40, "--json"]
     screen, terminal = pty.openpty()

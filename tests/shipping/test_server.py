@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 import numpy as np
@@ -23,18 +22,9 @@ from bbda.images import scan
 from bbda.settings.querying import QuerySettings
 from bbda.shipping.server import serving
 from bbda.sources import open_sources
+from tests.shipping.clients import call
 
 INFER = "/v2/models/any/infer"
-
-
-def call(url, body=None, **headers):
-    """The status and the JSON reply."""
-    data = json.dumps(body).encode() if isinstance(body, dict) else body
-    try:
-        with urlopen(Request(url, data, headers)) as reply:
-            return reply.status, json.load(reply)
-    except HTTPError as error:
-        return error.code, json.load(error)
 
 
 def png(side):
@@ -210,6 +200,12 @@ def test_the_command_serves_until_it_is_terminated(run, files):
         finally:
             server.send_signal(signal.SIGTERM)
     assert server.returncode == 0
+
+
+def test_serving_from_python_gives_sigterm_back(run):
+    before = signal.getsignal(signal.SIGTERM)
+    bbda.serve(run, port=0, on_ready=lambda url: signal.raise_signal(signal.SIGTERM))
+    assert signal.getsignal(signal.SIGTERM) is before
 
 
 def test_a_form_upload_is_an_image(url, files):

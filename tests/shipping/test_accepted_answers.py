@@ -1,4 +1,4 @@
-"""Marking answers as accepted, and warning of unfamiliar images."""
+"""Marking answers as accepted, in `predict`, `serve` and `export`."""
 
 import csv
 import io
@@ -8,15 +8,13 @@ import shutil
 import numpy as np
 import onnxruntime
 import pytest
-import torch
 import tritonclient.http as triton
 from huggingface_hub import InferenceClient
 
 import bbda
 from bbda.evaluation.acceptance import Acceptance, write_acceptance
-from bbda.models.familiarity import SeenImages
 from bbda.shipping.server import serving
-from tests.shipping.test_server import call
+from tests.shipping.clients import call
 
 
 @pytest.fixture(scope="module")
@@ -70,31 +68,3 @@ def test_the_onnx_metadata_lets_a_program_mark_answers(run, checked):
     acceptance = json.loads(session.get_modelmeta().custom_metadata_map["acceptance"])
     assert acceptance["precision"] == 0.95
     assert (run.predictions.confidence >= acceptance["confidence"]).tolist() == expected
-
-
-def test_the_model_file_alone_warns_of_unfamiliar_images(run):
-    model = bbda.load(run.folder / "model.safetensors")
-    random = np.random.default_rng(1)
-    more_of_the_same = random.normal((220, 30, 30), 25, (20, 20, 24, 3)).clip(0, 255)
-    assert not model.predict(more_of_the_same.astype(np.uint8)).warnings
-    dark = random.integers(0, 30, (20, 20, 24, 3))
-    (warning,) = model.predict(dark).warnings
-    assert "unlike those that the run saw" in warning
-
-
-@pytest.mark.parametrize("batch_size", [1, 10, 200])
-def test_false_alarms_are_rare_and_a_shift_is_found(batch_size):
-    generator = torch.Generator().manual_seed(batch_size)
-
-    def draw(centres, count):
-        chosen = centres[torch.randint(len(centres), (count,), generator=generator)]
-        return chosen + 0.5 * torch.randn(chosen.shape, generator=generator)
-
-    own, other = torch.randn(2, 6, 32, generator=generator)
-    seen = SeenImages.fit(draw(own, 800))
-
-    def warning_rate(centres):
-        batches = seen.distances(draw(centres, 300 * batch_size)).split(batch_size)
-        return np.mean([seen.far_share_if_unfamiliar(batch) is not None for batch in batches])
-
-    assert warning_rate(own) <= 0.03 and warning_rate(other) >= 0.97
