@@ -13,10 +13,8 @@ from types import SimpleNamespace
 from typing import Any, TextIO
 
 from bbda.errors import InputError
-from bbda.files.paths import path_key as path_key
 from bbda.files.storage import replacing, user_path
 from bbda.files.text import is_structured, lines_of, parse_structure, read_text
-from bbda.files.text import read_lines as read_lines
 from bbda.files.titles import is_path_title, path_columns, words_of
 
 TableSource = Any

@@ -13,7 +13,7 @@ from bbda.files.label_files import LabelFile, LabelRow, read_label_file
 from bbda.files.paths import NO_IMAGE, join_paths, path_key
 from bbda.files.tables import MISSING, TableSource, whole_number
 from bbda.images import ImageSet
-from bbda.images.folders import folder_labels as folder_labels
+from bbda.images.folders import folder_labels
 from bbda.names import UNKNOWN, ClassIndex, some_of, spelling_key, suggestion, written_labels
 from bbda.predictions import UNLABELLED
 
