@@ -20,10 +20,27 @@ from bbda.labelling.opinions import joint_space
 from bbda.labelling.teachers import Teacher, names_teacher, temper
 from bbda.models import siglip
 from bbda.models.embedding import embed
-from bbda.models.encoder import Encoder, create_encoder
+from bbda.models.encoder import create_encoder
 from bbda.ops.search import nearest_neighbours
 from bbda.settings.training import DEFAULT_BACKBONE
 from benchmarks.tasks import Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embedding:
+    """A way to compute a task's features. `image_size` is the backbone's alone."""
+
+    int8: bool = True
+    image_size: int | None = None
+
+    def by_backbone(self, task: Task) -> Tensor:
+        return _features(task, DEFAULT_BACKBONE, self)
+
+    def by_siglip(self, task: Task) -> Tensor:
+        return _features(task, siglip.NAME, Embedding(int8=self.int8))
+
+
+DEFAULT = Embedding()
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,11 +53,11 @@ class Case:
     matches: Tensor | None
 
     @classmethod
-    def of(cls, task: Task, names: bool = True) -> Self:
-        features, matches = [features_of(task, DEFAULT_BACKBONE)], None
+    def of(cls, task: Task, names: bool = True, embedding: Embedding = DEFAULT) -> Self:
+        features, matches = [embedding.by_backbone(task)], None
         if names:
             seen = images_to_read(features[0])
-            reading = Reading.extended(features_of(task, siglip.NAME)[seen], seen, features[0])
+            reading = Reading.extended(embedding.by_siglip(task)[seen], seen, features[0])
             features.append(reading.features)
             matches = reading.matches(task.classes, {}, default_cache_dir())
         answers = torch.from_numpy(task.answers[0]).float()
@@ -76,17 +93,11 @@ def truth_of(task: Task) -> Tensor:
     return torch.tensor([index_of.get(name, len(task.classes)) for name in task.truth])
 
 
-def features_of(task: Task, network: str) -> Tensor:
-    files = [task.file(path) for path in task.paths]
-    by_file = _embedded(files[0].parents[1], network)
-    return torch.stack([by_file[file] for file in files])
-
-
 def baselines(task: Task, names: bool = True) -> dict[str, float]:
     """Accuracies, in points, of what a user might try in place of bbda."""
     answers, features = (
         torch.from_numpy(task.answers[0]).float(),
-        features_of(task, DEFAULT_BACKBONE),
+        DEFAULT.by_backbone(task),
     )
     labels = answers.argmax(dim=1)
     found = {
@@ -99,7 +110,7 @@ def baselines(task: Task, names: bool = True) -> dict[str, float]:
         averaged = 0.4 * answers + 0.6 * averaged[neighbours].mean(dim=1)
     found["Neighbour averaging"] = averaged.argmax(dim=1)
     if names:
-        reading = Reading(functional.normalize(features_of(task, siglip.NAME)), len(labels))
+        reading = Reading(functional.normalize(DEFAULT.by_siglip(task)), len(labels))
         found["Names alone"] = reading.matches(task.classes, {}, default_cache_dir()).argmax(dim=1)
     truth = truth_of(task)
     return {name: 100 * (each == truth).float().mean().item() for name, each in found.items()}
@@ -112,15 +123,21 @@ def logistic_regression(features: Tensor, labels: Tensor, new_features: Tensor) 
     return torch.from_numpy(model.predict(functional.normalize(new_features)))
 
 
-@cache
-def _encoder(network: str) -> Encoder:
-    return siglip.image_encoder() if network == siglip.NAME else create_encoder(network)
+def _features(task: Task, network: str, embedding: Embedding) -> Tensor:
+    files = [task.file(path) for path in task.paths]
+    by_file = _embedded(files[0].parents[1], network, embedding)
+    return torch.stack([by_file[file] for file in files])
 
 
 @cache
-def _embedded(folder: Path, network: str) -> dict[Path, Tensor]:
+def _embedded(folder: Path, network: str, embedding: Embedding) -> dict[Path, Tensor]:
+    if network == siglip.NAME:
+        encoder = siglip.image_encoder()
+    else:
+        encoder = create_encoder(network, image_size=embedding.image_size)
+    encoder.allows_int8 = embedding.int8
     images = scan(folder, default_cache_dir())
-    features, _ = embed(_encoder(network), images, torch.device("cpu"), default_cache_dir())
+    features, _ = embed(encoder, images, torch.device("cpu"), default_cache_dir())
     return {
         folder / path: features[row] for path, row in zip(images.paths, images.rows, strict=True)
     }

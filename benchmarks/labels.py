@@ -20,10 +20,9 @@ import bbda
 from bbda.files.tables import write_table
 from bbda.ops.search import k_means
 from bbda.runs import Run
-from bbda.settings.training import DEFAULT_BACKBONE
 from bbda.workflows.relabelling import LabellingSession
 from benchmarks.accuracy import write_into
-from benchmarks.cases import features_of, logistic_regression, truth_of
+from benchmarks.cases import DEFAULT, logistic_regression, truth_of
 from benchmarks.suites import Data
 from benchmarks.tasks import Task
 from benchmarks.timing import markdown_table
@@ -70,7 +69,7 @@ def _start(task: Task, folder: Path) -> LabellingSession:
 
 def whole_task(task: Task, folder: Path) -> dict[str, float]:
     session = _start(task, folder)
-    features, truth = features_of(task, DEFAULT_BACKBONE), truth_of(task)
+    features, truth = DEFAULT.by_backbone(task), truth_of(task)
     rows = _nearest_to_centres(torch.nn.functional.normalize(features), 60)
     alone = logistic_regression(features[rows], truth[rows], features)
     alone[rows] = truth[rows]

@@ -12,7 +12,7 @@ from torch.nn import functional
 from bbda.labelling.constants import CONSTANTS, Constants
 from bbda.models.heads import sharpness_for
 from bbda.sources import Answers
-from bbda.sources.fusion import class_columns
+from bbda.sources.fusion import average, class_columns
 
 _LEAST_PROBABILITY = 1e-12
 
@@ -127,9 +127,7 @@ def mean_opinion(teachers: Sequence[Teacher]) -> Tensor:
     """(n, K): each class's mean over the teachers that have a say on it and on the image."""
     if len(teachers) == 1:
         return teachers[0].opinions
-    voters = sum(teacher.has_opinion[:, None] * teacher.class_trust for teacher in teachers)
-    total = sum(teacher.opinions for teacher in teachers)
-    return functional.normalize(total / torch.as_tensor(voters).clamp(min=1), p=1)
+    return average([each.opinions for each in teachers], [each.class_trust for each in teachers])
 
 
 def temper(probabilities: Tensor, confidence: float) -> Tensor:

@@ -18,8 +18,9 @@ _PAPER_RHO = 0.5
 class Recipe:
     """Methods and workflows read these choices, and never ask which recipe they are in."""
 
-    schedules: Mapping[str, Mapping[Regime, Schedule]]
-    """By method and regime."""
+    schedules: Mapping[Regime, Schedule]
+    method_schedules: Mapping[str, Mapping[Regime, Schedule]]
+    """Where a method departs from `schedules`."""
     uses_label_model: bool
     """Otherwise the method gets the black box's answers as they are."""
     sample_size: int | None
@@ -43,7 +44,7 @@ class Recipe:
 
     def schedule(self, method: str, regime: Regime, settings: TrainingSettings) -> Schedule:
         """The recipe's schedule, with whatever the user has set."""
-        schedule = self.schedules[method][regime]
+        schedule = self.method_schedules.get(method, {}).get(regime, self.schedules[regime])
         if settings.epochs is not None:
             schedule = replace(schedule, epochs=settings.epochs, least_steps=1, most_steps=10**9)
         return replace(
@@ -109,18 +110,18 @@ _SCRATCH = Schedule(
 
 PAPER = Recipe(
     schedules={
-        "iterlnl": {
-            "head": replace(_PAPERS, most_steps=5000),
-            "fine-tune": _PAPERS,
-            "scratch": replace(
-                _PAPERS,
-                rounds=50,
-                epochs=41,
-                most_steps=5600,
-                backbone_rate_share=1,
-                augmentation="none",
-            ),
-        },
+        "head": replace(_PAPERS, most_steps=5000),
+        "fine-tune": _PAPERS,
+        "scratch": replace(
+            _PAPERS,
+            rounds=50,
+            epochs=41,
+            most_steps=5600,
+            backbone_rate_share=1,
+            augmentation="none",
+        ),
+    },
+    method_schedules={
         "universal": {
             "head": replace(_PAPER_UNIVERSAL, most_steps=20_000),
             "fine-tune": _PAPER_UNIVERSAL,
@@ -139,19 +140,14 @@ PAPER = Recipe(
 )
 
 DEFAULT = Recipe(
-    schedules={
+    schedules={"head": _HEAD, "fine-tune": _FINE_TUNE, "scratch": _SCRATCH},
+    method_schedules={
         "iterlnl": {
             # A faster head fits the beliefs about its own images, at a cost on new ones.
             "head": replace(_HEAD, learning_rate=2e-3),
-            "fine-tune": _FINE_TUNE,
             "scratch": replace(_SCRATCH, rounds=3),
         },
-        "universal": {
-            "head": replace(_HEAD, learning_rate=3e-3, least_steps=500),
-            "fine-tune": _FINE_TUNE,
-            "scratch": _SCRATCH,
-        },
-        "supervised": {"head": _HEAD, "fine-tune": _FINE_TUNE, "scratch": _SCRATCH},
+        "universal": {"head": replace(_HEAD, learning_rate=3e-3, least_steps=500)},
     },
     uses_label_model=True,
     sample_size=100_000,

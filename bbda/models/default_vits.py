@@ -90,7 +90,9 @@ class DefaultViT(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         x = self.patch_embed["proj"](images).flatten(2).mT  # (B, patches, width)
         if self.cls_token is not None:
-            x = torch.cat([self.cls_token.expand(x.shape[0], -1, -1), x], dim=1)
+            # Padded and added: OpenCV 4 cannot load an export that expands to the batch size.
+            token = functional.pad(self.cls_token, (0, 0, 0, x.shape[1]))
+            x = functional.pad(x, (0, 0, 1, 0)) + token
         x = self.norm(self.blocks(x + self.pos_embed))
         return x[:, 0] if self.attn_pool is None else self.attn_pool(x)
 

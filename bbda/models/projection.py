@@ -24,13 +24,13 @@ class Projection(nn.Module):
     @classmethod
     def fit(cls, features: Tensor, size: int) -> Self:
         """Fit to features (n, D). The result has at most `size` components, widest first."""
+        from sklearn.utils.extmath import randomized_svd  # late: `predict` never fits one
+
         sample = functional.normalize(features[:: max(1, len(features) // _ROWS_TO_FIT)].float())
-        projection = cls(sample.shape[1], min(size, *sample.shape))
-        projection.centre = sample.mean(dim=0)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            centred, count = (sample - projection.centre).cpu(), projection.components.shape[1]
-            projection.components = torch.svd_lowrank(centred, count, niter=2)[2].contiguous()
+        size, centre = min(size, *sample.shape), sample.mean(dim=0)
+        *_, axes = randomized_svd((sample - centre).cpu().numpy(), size, n_iter=2, random_state=0)
+        projection = cls(sample.shape[1], size)
+        projection.centre, projection.components = centre, torch.from_numpy(axes.T.copy())
         return projection.to(features.device)
 
     def forward(self, features: Tensor) -> Tensor:

@@ -130,7 +130,9 @@ class UniversalSettings(AdaptSettings):
     method = "universal"
     finds_unknown = True
 
-    prototypes: int = _method_option(100, "M, eq. 7.", at_least=1, at_most=10**5)
+    prototypes: int = _method_option(
+        100, "M, eq. 7; at most one for each image.", at_least=1, at_most=10**5
+    )
     rho: float | None = _method_option(
         None,
         "ρ, eq. 6: the margin around log(K)/2. Default: 0.5, and less for few classes.",
@@ -147,6 +149,5 @@ class UniversalSettings(AdaptSettings):
             raise InputError("All three loss terms are off. Keep at least one.")
 
 
-SETTINGS_BY_METHOD = {
-    settings.method: settings for settings in (IterLNLSettings, UniversalSettings)
-}
+SETTINGS_BY_METHOD = {settings.method: settings for settings in AdaptSettings.__subclasses__()}
+"""Each class above makes a command, which trains with the file of its name in bbda/methods."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -9,6 +10,11 @@ from bbda.images import ImageSet
 from bbda.names import ClassIndex
 from bbda.predictions import UNANSWERED, UNKNOWN_THRESHOLD, Predictions
 from bbda.sources.answers import Answers
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Table = TypeVar("Table", np.ndarray, "Tensor")
 
 _ROWS_A_CHUNK = 16_384
 
@@ -29,22 +35,18 @@ def class_columns(source: Answers, classes: Sequence[str]) -> np.ndarray:
     return np.array([match[0] if len(match) == 1 else -1 for match in found], dtype=np.int64)
 
 
-def average(
-    opinions: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray]], class_count: int
-) -> np.ndarray:
-    """(n, K) from each source's (probabilities (n, K_s), answered (n,), columns (K_s,)).
+def average(opinions: Sequence[Table], has_class: Sequence[Table]) -> Table:
+    """(n, K) from each source's probabilities (n, K), and (K,) whether it has each class.
 
-    A source has no say on a class that it lacks or an image that it did not answer. Rows that
-    nobody answered are zero.
+    A source has no say on a class that it lacks, or on an image whose row it left at zero. Rows
+    that nobody answered stay zero.
     """
-    total = np.zeros((len(opinions[0][0]), class_count), np.float32)
-    voters = np.zeros_like(total)
-    for probabilities, answered, columns in opinions:
-        is_kept = columns >= 0
-        total[:, columns[is_kept]] += probabilities[:, is_kept] * answered[:, None]
-        voters[:, columns[is_kept]] += answered[:, None]
+    total, voters = 0 * opinions[0], 0 * opinions[0]
+    for own, classes in zip(opinions, has_class, strict=True):
+        total += own
+        voters += (own.sum(1) > 0)[:, None] * classes
     total /= voters.clip(min=1)
-    return total / total.sum(axis=1, keepdims=True).clip(min=1e-30)
+    return total / total.sum(1)[:, None].clip(min=1e-30)
 
 
 def mean_answer(answers: Sequence[Answers], classes: Sequence[str], rows: np.ndarray) -> np.ndarray:
@@ -53,11 +55,14 @@ def mean_answer(answers: Sequence[Answers], classes: Sequence[str], rows: np.nda
         return np.zeros((len(rows), len(classes)), np.float32)
     if len(answers) == 1 and list(answers[0].classes) == list(classes):
         return answers[0].probabilities()[rows] * answers[0].answered[rows, None]
-    opinions = [
-        (source.probabilities()[rows], source.answered[rows], class_columns(source, classes))
-        for source in answers
-    ]
-    return average(opinions, len(classes))
+    opinions = np.zeros((len(answers), len(rows), len(classes)), np.float32)
+    has_class = np.zeros((len(answers), len(classes)), bool)
+    for index, source in enumerate(answers):
+        columns = class_columns(source, classes)
+        given = source.probabilities()[rows] * source.answered[rows, None]
+        opinions[index][:, columns[columns >= 0]] = given[:, columns >= 0]
+        has_class[index, columns[columns >= 0]] = True
+    return average(list(opinions), list(has_class))
 
 
 def source_predictions(

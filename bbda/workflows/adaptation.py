@@ -27,9 +27,10 @@ from bbda.predictions import UNLABELLED
 from bbda.settings.adaptation import SETTINGS_BY_METHOD, AdaptSettings
 from bbda.sources import Answers, Source, SourceSpec, fusion, open_sources
 from bbda.workflows.asking import asking, from_leader, rows_of
+from bbda.workflows.given import class_indices, class_shares, labels_by_content
 from bbda.workflows.job import Job, starting
 from bbda.workflows.learning import keep_for_labelling, learn
-from bbda.workflows.teaching import Teachers, class_shares, labels_by_content
+from bbda.workflows.teaching import Teachers
 
 logger = logging.getLogger(__name__)
 
@@ -88,8 +89,8 @@ def adapt_with(
         consult = _by_label_model if recipe.uses_label_model else _as_answered
         beliefs, supervision = consult(job, settings, rows, teachers)
         if validation_file := getattr(settings, "validation_labels", None):  # IterLNL's "with Val"
-            validation = torch.from_numpy(job.labels(validation_file, beliefs.classes)[rows])
-            supervision = replace(supervision, validation=validation)
+            truth = class_indices(validation_file, job.images, beliefs.classes, settings.classes)
+            supervision = replace(supervision, validation=torch.from_numpy(truth[rows]))
 
         answers = teachers.answers
         source = fusion.source_predictions(
@@ -150,11 +151,16 @@ def _as_answered(
 ) -> tuple[Beliefs, Supervision]:
     """The papers' way: the answers as they are, and zeros for an image without one."""
     answers = torch.from_numpy(fusion.mean_answer(teachers.answers, teachers.classes, rows))
-    space = joint_space([job.features[rows]], len(teachers.classes))
-    opinions = Opinions(classes=teachers.classes, space=space, probabilities=answers)
-    beliefs = believe(opinions, teachers.labels)
+    classes, labels = teachers.classes, teachers.labels
+    if not labels and not all(each.label_only for each in teachers.answers):
+        unlabelled = torch.full((len(rows),), UNLABELLED)
+        beliefs = Beliefs(classes=classes, probabilities=answers, labels=unlabelled)
+        return beliefs, Supervision(answers)
+
+    space = joint_space([job.features[rows]], len(classes))
+    beliefs = believe(Opinions(classes=classes, space=space, probabilities=answers), labels)
     agreement = None
-    if (beliefs.labels == UNLABELLED).all() and all(each.label_only for each in teachers.answers):
+    if not labels:
         is_answered = answers.sum(dim=1) > 0
         graph = Graph.of(space[is_answered], CONSTANTS.edge_falloff)
         agreement = graph.agreement_beyond_chance(answers[is_answered].argmax(dim=1))

@@ -16,10 +16,8 @@ from torch import Tensor
 
 from bbda.errors import InputError
 from bbda.files.storage import default_cache_dir, user_path
-from bbda.files.tables import TableSource
 from bbda.images import ImageSet
 from bbda.images.in_memory import Images
-from bbda.images.labels import read_truth
 from bbda.methods.target import Target
 from bbda.models.embedding import embed
 from bbda.models.encoder import Encoder, create_encoder
@@ -27,7 +25,7 @@ from bbda.models.inputs import drop_failures, open_inputs
 from bbda.models.model import Model
 from bbda.models.pixels import load_pixels
 from bbda.models.strokes import stroke_features
-from bbda.predictions import UNLABELLED, Predictions
+from bbda.predictions import Predictions
 from bbda.runs import Run
 from bbda.settings.querying import QuerySettings
 from bbda.settings.training import TrainingSettings
@@ -112,28 +110,6 @@ class Job:
             cached, readable = self._pixels
             pixels = Pixels(cached, readable[rows], device)
         return Target(features.to(device), class_count, self.world, self.encoder, pixels)
-
-    def labels(self, file: TableSource | None, classes: list[str]) -> np.ndarray:
-        """(len(images),) each image's class by `file` or its folder, or UNLABELLED."""
-        images = self.images
-        by_path = read_truth(
-            file,
-            images.paths,
-            classes,
-            images.root,
-            digests=[images.digests[row] for row in images.rows.tolist()],
-            class_list=getattr(self.settings, "classes", ()),
-        ).class_indices
-        labels = np.full(len(images), UNLABELLED)
-        np.maximum.at(labels, images.rows, by_path)
-        is_disputed = (by_path != UNLABELLED) & (by_path != labels[images.rows])
-        if is_disputed.any():
-            logger.warning(
-                f"Copies of one image have different labels, such as "
-                f"{images.paths[is_disputed.argmax()]}. Those labels are not used."
-            )
-            labels[images.rows[is_disputed]] = UNLABELLED
-        return labels
 
     def trainer(self, *supervision: Tensor | None) -> Trainer:
         """A trainer that resumes if the settings, images and `supervision` are what they were."""

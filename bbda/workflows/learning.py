@@ -11,7 +11,7 @@ from torch import Tensor
 from bbda import runs
 from bbda.labelling.beliefs import Beliefs
 from bbda.labelling.opinions import Opinions
-from bbda.methods import METHODS
+from bbda.methods import training_of
 from bbda.methods.recipes import RECIPES
 from bbda.methods.supervision import Supervision
 from bbda.models.heads import Head
@@ -48,10 +48,8 @@ def learn(
     """
     recipe, device = RECIPES[settings.recipe], job.world.device
     target = job.target(rows, len(beliefs.classes))
-    if getattr(settings, "prototypes", 0) > len(rows):
-        logger.info(f"Using {len(rows):,} prototypes: there are no more images than that.")
     trainer = job.trainer(beliefs.probabilities, supervision.validation)
-    method, supervision = METHODS[settings.method], supervision.to(device)
+    method, supervision = training_of(settings.method), supervision.to(device)
     student = method(target, supervision, settings, recipe, trainer)
     schedule = recipe.schedule(settings.method, target.regime, settings)
 

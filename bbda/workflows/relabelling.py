@@ -19,9 +19,9 @@ from bbda.labelling.opinions import Opinions
 from bbda.methods.supervision import Supervision
 from bbda.predictions import UNANSWERED, UNLABELLED, Predictions
 from bbda.settings.adaptation import SETTINGS_BY_METHOD
+from bbda.workflows.given import matched_labels
 from bbda.workflows.job import Job, starting
 from bbda.workflows.learning import keep_for_labelling, learn
-from bbda.workflows.teaching import matched_labels
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,8 +12,8 @@ from bbda.files.label_log import Answer, LabelLog
 from bbda.files.paths import NO_IMAGE, join_paths
 from bbda.files.tables import MISSING
 from bbda.images.labels import NONE_OF_THESE
+from bbda.workflows.given import matched_labels
 from bbda.workflows.relabelling import LabellingSession
-from bbda.workflows.teaching import matched_labels
 
 _LONGEST_NAME = 200
 

@@ -11,13 +11,15 @@ import torch
 from bbda.errors import InputError
 from bbda.files.tables import TableSource
 from bbda.images import ImageSet
-from bbda.images.labels import NONE_OF_THESE, folder_labels, read_labels
+from bbda.images.folders import folder_labels
+from bbda.images.labels import NONE_OF_THESE, read_labels
 from bbda.methods import supervised
 from bbda.methods.recipes import DEFAULT
 from bbda.names import some_of, spelling_key
 from bbda.predictions import UNANSWERED, UNLABELLED, Predictions
 from bbda.runs import Run
 from bbda.settings.training import TrainingSettings
+from bbda.workflows.given import class_indices
 from bbda.workflows.job import starting
 from bbda.workflows.record import teaching_record
 
@@ -47,7 +49,7 @@ def train_source(
         classes = _classes(job.images, labels)
         job.prepare()
         job.lap("embedding")
-        images, truth = job.images, job.labels(labels, classes)
+        images, truth = job.images, class_indices(labels, job.images, classes)
         rows = np.flatnonzero((truth != UNLABELLED) & (truth < len(classes)))
         if empty := [classes[index] for index in np.setdiff1d(range(len(classes)), truth)]:
             raise InputError(

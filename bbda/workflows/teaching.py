@@ -1,28 +1,27 @@
 """Assembling a run's teachers: the black boxes, the class names, and what the user has given."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from bbda.errors import InputError
-from bbda.files.class_files import read_class_descriptions, read_class_list, read_class_shares
-from bbda.files.tables import TableSource, whole_number
-from bbda.images import ImageSet
-from bbda.images.labels import NONE_OF_THESE, match_labels, read_labels
+from bbda.files.class_files import read_class_descriptions, read_class_list
+from bbda.files.tables import whole_number
+from bbda.images.labels import NONE_OF_THESE
 from bbda.labelling.names import Reading, are_identifiers, images_to_read
 from bbda.labelling.teachers import Teacher, names_teacher, source_teachers
 from bbda.models import siglip
 from bbda.models.encoder import SMALL_CNN
 from bbda.models.weights import WeightsUnavailable
-from bbda.names import UNKNOWN, ClassIndex, some_of, spelling_key, suggestion
+from bbda.names import UNKNOWN, ClassIndex, some_of, suggestion
 from bbda.predictions import UNLABELLED
 from bbda.settings.adaptation import AdaptSettings
 from bbda.sources import Answers, fusion
 from bbda.training.world import json_tensor, json_value
+from bbda.workflows.given import class_shares, matched_labels
 from bbda.workflows.job import Job
 
 logger = logging.getLogger(__name__)
@@ -188,58 +187,3 @@ class Teachers:
                 "With no --source-api and no --labels the class names must teach alone, but "
                 f"{reasons[self.names_status]}."
             )
-
-
-def class_shares(
-    settings: AdaptSettings, classes: Sequence[str], labels: Iterable[str]
-) -> Tensor | None:
-    """(K,) the shares that the user gave `classes`, if any. Those of classes that only `labels`
-    have are left out, since no teacher votes for them."""
-    if settings.class_shares == "estimate":
-        return None
-    if settings.class_shares == "even":
-        return torch.full((len(classes),), 1 / len(classes))
-    index, labelled = ClassIndex(classes), set(map(spelling_key, labels))
-    by_class: dict[str, float] = {}
-    for name, share in read_class_shares(settings.class_shares).items():
-        if len(found := index.candidates(name)) == 1:
-            by_class[classes[found[0]]] = share
-        elif spelling_key(name) not in labelled:
-            hint = suggestion(name, classes)
-            raise InputError(f"--class-shares names {name!r}, which is no class.{hint}")
-    if missing := [name for name in classes if name not in by_class]:
-        raise InputError(
-            f"--class-shares lacks {some_of(missing)}. Give an absent class the share 0."
-        )
-    if not (total := sum(by_class.values())):
-        raise InputError(f"--class-shares gives the share 0 to all of {some_of(classes)}.")
-    return torch.tensor([by_class[name] / total for name in classes])
-
-
-def labels_by_content(
-    file: TableSource, images: ImageSet, class_list: Sequence[str] = ()
-) -> dict[str, str]:
-    """Each labelled image's label as it is written, by content hash."""
-    by_path, labels, disputed = read_labels(file, images, class_list), dict[str, str](), {}
-    for path, row in zip(images.paths, images.rows.tolist(), strict=True):
-        if path in by_path:
-            first = labels.setdefault(images.digests[row], by_path[path])
-            if spelling_key(first) != spelling_key(by_path[path]):
-                disputed[images.digests[row]] = path
-    if disputed:
-        logger.warning(
-            f"Copies of one image have different labels, such as {min(disputed.values())}. "
-            "Those labels are not used."
-        )
-    return {digest: label for digest, label in labels.items() if digest not in disputed}
-
-
-def matched_labels(labels: Mapping[int, str], classes: Sequence[str]) -> dict[int, str]:
-    """The `labels`, each spelled as its class is, or as NONE_OF_THESE, or as one new class."""
-    written = set(labels.values())
-    names = [*classes, NONE_OF_THESE]
-    spelling = {label: names[index] for label, index in match_labels(written, classes).items()}
-    new_classes: dict[str, str] = {}
-    for label in sorted(written - spelling.keys()):
-        spelling[label] = new_classes.setdefault(spelling_key(label), label)
-    return {row: spelling[label] for row, label in labels.items()}

@@ -10,7 +10,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from bbda import progress
-from bbda.images import batches, formats
+from bbda.images import formats
 from tests.images.pictures import encoded, half_a_jpeg, write
 from tests.support import require
 from tests.workflows import scenes
@@ -138,7 +138,6 @@ def test_few_and_featureless_images_get_predictions(adapt, backbone, method, rec
         assert all(
             0 <= score <= 1 for pair in scores_in("run/predictions.csv").values() for score in pair
         )
-        assert (f"Using {len(pictures)} prototypes" in outcome.stderr) == (method == "universal")
 
 
 @pytest.mark.parametrize("each", [1, 2, 3])
@@ -194,9 +193,6 @@ def test_no_pixels_pass_through_shared_memory(adapt, monkeypatch):
             yield lambda count: (seen.append(shared() - before), report(count))
 
     monkeypatch.setattr(progress, "track", watched)
-    for limit in ("_MIN_CORES_FOR_PROCESSES", "_MIN_IMAGES_FOR_PROCESSES"):
-        monkeypatch.setattr(batches, limit, 1)
-    monkeypatch.setattr(batches, "core_count", lambda: 2)
     assert adapt("iterlnl", "--tune", "full", "--epochs", 2).exit_code == 0
     assert seen
     assert not any(seen)

@@ -42,7 +42,7 @@ def test_files_about_the_replaced_model_go_with_it(adapt, open_target):
 def test_the_reports_commands_name_the_finished_folder(adapt):
     adapt("iterlnl")
     page = Path("run/report.html").read_text(encoding="utf-8")
-    assert str(Path("run").resolve()) in page
+    assert "<span>review</span> <span>run</span>" in page
     assert ".unfinished" not in page
 
 

@@ -29,7 +29,7 @@ def fused_blocks(
     reads_class_token = network.global_pool == "token" and network.attn_pool is None
 
     @torch.no_grad()
-    def fused(block: nn.Module) -> nn.Module:
+    def fused(block: Any) -> nn.Module:
         class_token_only = reads_class_token and block is network.blocks[-1]
         if int8 and block.attn.qkv.in_features == block.attn.num_heads * transformer.HEAD_WIDTH:
             return Int8Block(block, dtype, block is network.blocks[0], class_token_only)
