@@ -5,13 +5,15 @@ capture it. The caller supplies the random numbers, and with them reproducibilit
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-Style = Literal["photo", "shift", "glyph", "none"]
+Style = Literal["photo", "mild", "shift", "glyph", "none"]
 
 RANDOMS_PER_IMAGE = 5
 MAX_GLYPH_SIZE = 32
@@ -20,6 +22,7 @@ MAX_GLYPH_SIZE = 32
 # torchvision's RandomResizedCrop, which IterLNL's authors use.
 _MIN_CROP_AREA = 0.08
 _MAX_LOG_ASPECT = math.log(4 / 3)
+_MIN_MILD_CROP_AREA = 0.35
 
 _SHIFT_CROP_SIDE = 224 / 256  # as UB²DA's authors crop
 
@@ -47,9 +50,10 @@ def random_views(pixels: Tensor, size: int, randoms: Tensor, style: Style) -> Te
 
     Args:
         randoms: (B, RANDOMS_PER_IMAGE), uniform in 0..1.
-        style: "photo" is a random resized crop and a flip; "shift" a crop of fixed size and a
-            flip. "glyph" is a small rotation, zoom, shear and shift, and never a flip, which
-            would change a character. "none" is `plain_views`.
+        style: "photo" is a random resized crop and a flip, and "mild" one that keeps over a third
+            of the image; "shift" is a crop of fixed size and a flip. "glyph" is a small rotation,
+            zoom, shear and shift, and never a flip, which would change a character. "none" is
+            `plain_views`.
     """
     if style == "none":
         return plain_views(pixels, size)
@@ -64,9 +68,9 @@ def random_views(pixels: Tensor, size: int, randoms: Tensor, style: Style) -> Te
     return views.permute(0, 2, 3, 1).contiguous()
 
 
-def _crop_and_flip(signed: Tensor) -> list[tuple[Tensor, Tensor]]:
+def _crop_and_flip(signed: Tensor, min_area: float) -> list[tuple[Tensor, Tensor]]:
     area, aspect, x, y, flip = signed.unbind(dim=1)
-    log_area = torch.log(1 - (1 - _MIN_CROP_AREA) * (1 - area) / 2)
+    log_area = torch.log(1 - (1 - min_area) * (1 - area) / 2)
     # Narrowing the aspect of large crops keeps them inside the image without a retry loop.
     log_aspect = aspect * (-log_area).clamp(max=_MAX_LOG_ASPECT)
     width, height = ((log_area + log_aspect) / 2).exp(), ((log_area - log_aspect) / 2).exp()
@@ -101,4 +105,9 @@ def _slight_distortion(signed: Tensor) -> list[tuple[Tensor, Tensor]]:
     ]
 
 
-_MAPS = {"photo": _crop_and_flip, "shift": _shift_and_flip, "glyph": _slight_distortion}
+_MAPS: dict[str, Callable[[Tensor], list[tuple[Tensor, Tensor]]]] = {
+    "photo": partial(_crop_and_flip, min_area=_MIN_CROP_AREA),
+    "mild": partial(_crop_and_flip, min_area=_MIN_MILD_CROP_AREA),
+    "shift": _shift_and_flip,
+    "glyph": _slight_distortion,
+}
