@@ -5,9 +5,8 @@ image: its class probabilities, its unknown score and its leading features. The 
 more about an image than its class does, which matters when there are few images.
 
 The last layer is solved for first, so that fine-tuning does not begin by undoing the pretrained
-features (Kumar et al., 2022, "Fine-tuning can distort pretrained features"). Fine-tuning sees
-blends of two images, with the same blend of their targets (Zhang et al., 2018, "mixup"), since it
-would soon learn a few hundred images by heart. It is kept only if it helps on images held back.
+features (Kumar et al., 2022, "Fine-tuning can distort pretrained features"). Fine-tuning is kept
+only if it helps on images that are held back.
 """
 
 import copy
@@ -69,8 +68,8 @@ def schedule_for(epochs: float | None, large_image_size: int) -> Schedule:
         rounds=1,
         epochs=_DEFAULT_EPOCHS if epochs is None else epochs,
         most_steps=_MOST_DEFAULT_STEPS if epochs is None else Schedule.most_steps,
-        # The large model answered for the whole image, so a view must keep most of it.
-        augmentation="glyph" if large_image_size <= MAX_GLYPH_SIZE else "shift",
+        # The large model answered for the whole image, so a view must keep much of it.
+        augmentation="glyph" if large_image_size <= MAX_GLYPH_SIZE else "mild",
     )
 
 
@@ -101,7 +100,7 @@ def distil(
     if schedule.epochs:
         pretrained = copy.deepcopy(encoder.state_dict())
         student = student_on(np.flatnonzero(~is_held_back), _Regressor(fit))
-        objective = _BlendedRegression(student, targets[is_training].to(world.device))
+        objective = _Regression(student, targets[is_training].to(world.device))
         trainer.begin(0)
         with _quick_depthwise_convolutions(encoder):
             trainer.fit(objective, schedule, 0, "Training")
@@ -171,7 +170,7 @@ class _Regressor(Head):
         return (features - self.centre) / self.spread
 
 
-class _BlendedRegression(Objective):
+class _Regression(Objective):
     def __init__(self, student: FullStudent, targets: Tensor) -> None:
         super().__init__()
         self.student, self.targets = student, targets
@@ -183,11 +182,7 @@ class _BlendedRegression(Objective):
     def forward(
         self, indices: Tensor, view: Tensor, progress: Tensor
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        # Each image is blended with the one before it in the batch, which has up to half the say.
-        shares, targets = torch.rand(len(view), 1, device=view.device) / 2, self.targets[indices]
-        blends = view.lerp(view.roll(1, dims=0), shares[..., None, None])
-        errors = self.student(blends)[1] - targets.lerp(targets.roll(1, dims=0), shares)
-        loss = errors.square().sum(dim=1).mean()
+        loss = (self.student(view)[1] - self.targets[indices]).square().sum(dim=1).mean()
         return loss, {"loss": loss}
 
 
