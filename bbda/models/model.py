@@ -37,6 +37,8 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 _ROWS_A_CHUNK = 8192
 _LEAST_BATCH = 16
+_FAMILIARITY_SAMPLE = 4096
+"""So many images show as well as any more whether a batch is like the run's."""
 
 
 class Model(nn.Module):
@@ -242,10 +244,7 @@ class Model(nn.Module):
         if self.acceptance is not None and predictions.accepted is None:
             warnings.append(self.acceptance.why_void())
         if self.seen is not None and is_usable.any():
-            distances = self.seen.distances(features)
-            if (far_share := self.seen.far_share_if_unfamiliar(distances[is_usable])) is not None:
-                farthest = paths[int(np.nanargmax(distances.numpy()[rows]))]
-                warnings.append(_unfamiliar_warning(far_share, int(is_usable.sum()), farthest))
+            warnings += _unfamiliar_warnings(self.seen, features, is_usable, paths, rows)
         for warning in warnings:
             logger.warning(warning)
         return replace(predictions, warnings=warnings)
@@ -259,17 +258,25 @@ def _cache_folder(cache_dir: str | Path | None) -> Path:
     return user_path(cache_dir or default_cache_dir())
 
 
-def _unfamiliar_warning(far_share: float, count: int, farthest: str) -> str:
+def _unfamiliar_warnings(
+    seen: SeenImages, features: Tensor, is_usable: Tensor, paths: Sequence[str], rows: np.ndarray
+) -> list[str]:
+    """One warning, if the usable ones of `features` are unlike the images `seen`, or none."""
+    usable = is_usable.nonzero()[:, 0]
+    sample = usable[:: max(1, len(usable) // _FAMILIARITY_SAMPLE)]
+    if (far_share := seen.far_share_if_unfamiliar(seen.distances(features[sample]))) is None:
+        return []
+    farthest = paths[int(np.nanargmax(seen.distances(features).numpy()[rows]))]
     finding = (
         f"The image {farthest} is unlike those that the run saw."
-        if count == 1
+        if len(usable) == 1
         else f"These images are unlike those that the run saw: {far_share:.0%} are far from all of "
         f"them, where {FAR_SHARE:.0%} is usual. The farthest is {farthest}."
     )
-    return (
+    return [
         f"{finding} The measured accuracy and the acceptance threshold may not hold here. "
         "Check some of the labels, or adapt again with such images included."
-    )
+    ]
 
 
 def load_model(file: Path, device: str = "auto") -> Model:

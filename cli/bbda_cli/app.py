@@ -2,10 +2,11 @@
 
 import atexit
 import gc
+import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Annotated
 
 import typer
@@ -134,4 +135,12 @@ def main() -> None:
     atexit.register(gc.freeze)
     # Redirected output is otherwise in the system's code page, which lacks most scripts.
     sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(run())
+    exit_code = run()
+    if exit_code == 0 and sys.argv[1:2] == ["predict"]:
+        # Taking torch apart is a tenth of a short `predict`. Its files are closed by now and,
+        # unlike a command that asks a source, it has run none of the user's code.
+        with suppress(OSError):  # the usual exit reports a closed pipe or a full disk
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(0)
+    sys.exit(exit_code)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bbda.errors import InputError
-from bbda.files.tables import read_lines
+from bbda.files.text import read_text
 from bbda.names import suggestion
 
 CONFIG_FILE = Path("bbda.toml")
@@ -39,7 +39,7 @@ def read_defaults(root: Any) -> dict[str, Any]:
     if not CONFIG_FILE.is_file():
         return {}
     try:
-        config = tomllib.loads("".join(read_lines(CONFIG_FILE)))
+        config = tomllib.loads(read_text(CONFIG_FILE))
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{CONFIG_FILE}: {error}. Put text in quotes, and Windows paths in single quotes."

@@ -97,6 +97,17 @@ def test_the_installed_command_draws_bars_in_a_terminal(server, target, backbone
     assert text.rindex("\x1b[?25h") > text.rindex("\x1b[?25l"), "The cursor stayed hidden."
 
 
+def test_the_installed_predict_ends_with_its_output_and_its_cache_whole(adapt, target):
+    adapt("iterlnl")
+    buffered = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    command = [BBDA, "predict", "run", target, "--cache-dir", "new-cache"]
+    first, second = (
+        subprocess.run(command, capture_output=True, env=buffered, check=True) for _ in range(2)
+    )
+    assert first.stdout == second.stdout and len(first.stdout.splitlines()) == 25
+    assert b"Embedding" in first.stderr and b"Embedding" not in second.stderr
+
+
 def test_redirected_output_is_utf_8_whatever_the_code_page():
     environment = os.environ | {"PYTHONIOENCODING": "cp1252", "BBDA_CACHE_DIR": "写真"}
     done = subprocess.run([BBDA, "cache"], capture_output=True, env=environment, check=True)

@@ -18,6 +18,15 @@ def test_the_model_file_alone_warns_of_unfamiliar_images(run):
     assert "unlike those that the run saw" in warning
 
 
+def test_a_huge_batch_is_judged_by_a_sample_but_names_the_farthest_of_all(run):
+    model = bbda.load(run)
+    familiar = model.features_of(run.target_dir)[1].repeat(200, 1)
+    assert not model.predict(familiar).warnings
+    strange = torch.randn(familiar.shape, generator=torch.Generator().manual_seed(0))
+    farthest = int(model.seen.distances(strange).argmax())
+    assert f"The farthest is {farthest}." in model.predict(strange).warnings[0]
+
+
 @pytest.mark.parametrize("batch_size", [1, 10, 200])
 def test_false_alarms_are_rare_and_a_shift_is_found(batch_size):
     generator = torch.Generator().manual_seed(batch_size)
