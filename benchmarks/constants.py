@@ -117,7 +117,7 @@ class Clues:
         truth, (closed, _, graph) = case.truth, case.weigh(constants)
         self.item, self.scores, self.sharpness = item, closed.scores, sharpness_clues(closed, graph)
         weighing, teachers, _ = case.weigh(constants, finds_unknown=True)
-        self.unknown = unknown_clues(weighing, teachers, graph)
+        self.unknown = unknown_clues(weighing, teachers, case.space, graph)
         self.is_right = (weighing if item.group in _OPEN_GROUPS else closed).scores.argmax(
             1
         ) == truth

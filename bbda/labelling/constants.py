@@ -59,7 +59,7 @@ class Constants:
 
     sharpness: tuple[float, ...] = (-0.05, -0.29, 0.67, 0.12, 0.05, -0.83)
     """Weights of the clues in `confidence.sharpness_clues`. They change no label."""
-    unknown: tuple[float, ...] = (-5.53, -1.0, -2.84, -0.99, -2.68, -1.57, -5.2, -0.95, -0.69)
+    unknown: tuple[float, ...] = (-6.11, -3.04, -1.8, -2.46, -2.98, -2.5, -1.01, -0.34)
     """Weights of the clues in `unknowns.unknown_clues`."""
 
 

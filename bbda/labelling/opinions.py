@@ -117,7 +117,7 @@ def gather_opinions(
     )
     unknown = None
     if finds_unknown:
-        unknown = unknown_probability(weighing, teachers, graph, constants.unknown)
+        unknown = unknown_probability(weighing, teachers, space, graph, constants.unknown)
 
     total = torch.stack(weighing.class_weights).sum(dim=0).clamp(min=1e-9)
     described: list[dict[str, Any]] = []

@@ -92,7 +92,7 @@ class Model(nn.Module):
         """Like `forward` for uint8 pixels, on the fast path that `predict` uses."""
         return self.head(self._embedder(pixels))
 
-    def remember(self, features: Tensor) -> None:
+    def note_seen_images(self, features: Tensor) -> None:
         """Keep what the run's distinct images, with these features (n, D), are like."""
         self.seen = SeenImages.fit(features) if len(features) >= LEAST_IMAGES else None
 

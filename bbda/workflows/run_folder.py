@@ -68,7 +68,7 @@ class RunFolder:
         if not np.isfinite(predictions.confidence).all():  # no loss follows the very last step
             raise BbdaError("Training diverged. Repeat the command with a lower --learning-rate.")
         stored_features = principal_features(features, _STORED_FEATURE_SIZE).numpy()[images.rows]
-        model.remember(features)
+        model.note_seen_images(features)
         model.save(self.work / runs.MODEL_FILE)
         predictions.write_csv(self.work / runs.PREDICTIONS_FILE, source)
         skipped = ((path_cell(path), text_cell(reason)) for path, reason in images.skipped)
