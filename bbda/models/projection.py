@@ -2,7 +2,9 @@
 
 from typing import Self
 
+import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -24,11 +26,9 @@ class Projection(nn.Module):
     @classmethod
     def fit(cls, features: Tensor, size: int) -> Self:
         """Fit to features (n, D). The result has at most `size` components, widest first."""
-        from sklearn.utils.extmath import randomized_svd  # late: `predict` never fits one
-
         sample = functional.normalize(features[:: max(1, len(features) // _ROWS_TO_FIT)].float())
         size, centre = min(size, *sample.shape), sample.mean(dim=0)
-        *_, axes = randomized_svd((sample - centre).cpu().numpy(), size, n_iter=2, random_state=0)
+        axes = _leading_axes((sample - centre).cpu().numpy(), size)
         projection = cls(sample.shape[1], size)
         projection.centre, projection.components = centre, torch.from_numpy(axes.T.copy())
         return projection.to(features.device)
@@ -42,3 +42,11 @@ def principal_features(features: Tensor, size: int) -> Tensor:
     """(n, at most `size`): `features` through a projection fitted to them."""
     projection = Projection.fit(features, size)
     return torch.cat([projection(chunk.float()) for chunk in features.split(_ROWS_A_CHUNK)])
+
+
+def _leading_axes(centred: np.ndarray, count: int) -> np.ndarray:
+    from sklearn.utils.extmath import randomized_svd  # late: `predict` fits no projection
+
+    # Idle threads of NumPy and SciPy would spin, and take cores from each other and from torch.
+    with threadpool_limits(1, "blas"):
+        return randomized_svd(centred, count, n_iter=2, random_state=0)[2]
