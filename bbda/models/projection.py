@@ -49,4 +49,7 @@ def _leading_axes(centred: np.ndarray, count: int) -> np.ndarray:
 
     # Idle threads of NumPy and SciPy would spin, and take cores from each other and from torch.
     with threadpool_limits(1, "blas"):
-        return randomized_svd(centred, count, n_iter=2, random_state=0)[2]
+        # Without a normaliser, float32 would lose the weakest axes.
+        return randomized_svd(
+            centred, count, n_iter=2, power_iteration_normalizer="LU", random_state=0
+        )[2]

@@ -9,6 +9,8 @@ from bbda.models import embedder as embedder_module
 from bbda.models.embedder import Embedder
 from bbda.models.encoder import Encoder, create_encoder
 from bbda.models.inference import frozen_copy, layers
+from bbda.models.inference.resnet import FusedResidualBlock
+from bbda.models.inference.vit import FusedBlock
 
 CPU = torch.device("cpu")
 SIZE = 64
@@ -88,7 +90,9 @@ def test_the_fast_path_computes_the_plain_function(name, device, monkeypatch):
         monkeypatch.setattr(layers, "uses_onednn", uses_onednn)
         exact = frozen_copy(encoder, CPU, torch.float32)
         assert relative_error(exact(pixels), expected) < 1e-4
-    is_fused = any(type(module).__name__ == "FusedBlock" for module in exact.modules())
+    is_fused = any(
+        isinstance(module, FusedBlock | FusedResidualBlock) for module in exact.modules()
+    )
     assert is_fused == (name in NETWORKS and NETWORKS[name][2])
     assert torch.equal(encoder(pixels), expected)
 

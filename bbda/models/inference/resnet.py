@@ -26,10 +26,10 @@ def _fuse_resnet(network: Any, dtype: torch.dtype) -> None:
     for stage in (network.layer1, network.layer2, network.layer3, network.layer4):
         for position, block in enumerate(stage):
             if _is_plain(block):
-                stage[position] = FusedBlock(block, dtype)
+                stage[position] = FusedResidualBlock(block, dtype)
 
 
-class FusedBlock(nn.Module):
+class FusedResidualBlock(nn.Module):
     """A residual block as one operation a convolution. It may overwrite its input."""
 
     def __init__(self, block: Any, dtype: torch.dtype) -> None:
