@@ -56,9 +56,19 @@ class RememberedAnswers(nn.Module):
     def forward(
         self, features: Tensor, probabilities: Tensor, unknown_scores: Tensor
     ) -> tuple[Tensor, Tensor]:
-        # The answer is picked by a product, not by indexing, which OpenCV 4 cannot load from ONNX.
         lengths = features.norm(dim=1, keepdim=True).clamp(min=1e-12)
         cosines = (features / lengths) @ self.keys.T  # (B, remembered)
+        if torch.compiler.is_exporting():
+            return self._replaced(cosines, probabilities, unknown_scores)
+        # Few images are near a remembered one, and the others need no further work.
+        rows = (cosines.amax(dim=1) >= self.least_cosines.min()).nonzero()[:, 0]
+        known, unknown = self._replaced(cosines[rows], probabilities[rows], unknown_scores[rows])
+        return probabilities.index_copy(0, rows, known), unknown_scores.index_copy(0, rows, unknown)
+
+    def _replaced(
+        self, cosines: Tensor, probabilities: Tensor, unknown_scores: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The answer is picked by a product, since OpenCV 4 cannot load indexing from ONNX."""
         is_nearest = cosines >= cosines.amax(dim=1, keepdim=True)
         matches = is_nearest.float() * (cosines >= self.least_cosines[None]).float()
         counts = matches.sum(dim=1, keepdim=True)  # 0 or 1, but for images with equal features
