@@ -71,6 +71,15 @@ def table(rows: Sequence[Row], laboratory: Laboratory, seeds: int) -> str:
     return markdown_table(header, ([line[name] for name in header] for line in lines))
 
 
+def table_parser(description: str | None) -> argparse.ArgumentParser:
+    """The arguments of a benchmark that makes tables from the tasks in a data folder."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--work", type=Path, default=Path("build/accuracy"))
+    parser.add_argument("--write", type=Path, help="A document whose marked tables to replace.")
+    return parser
+
+
 def write_into(document: Path, name: str, content: str) -> None:
     """Replace what stands between `<!-- NAME -->` and `<!-- end -->`."""
     marked = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)

@@ -3,13 +3,10 @@
 python -m benchmarks.approximations DATA [--write docs/benchmarks.md]
 """
 
-import argparse
-from pathlib import Path
-
 import numpy as np
 import torch
 
-from benchmarks.accuracy import write_into
+from benchmarks.accuracy import table_parser, write_into
 from benchmarks.cases import Case, Embedding, logistic_regression, truth_of
 from benchmarks.suites import Data
 from benchmarks.tasks import Task
@@ -39,11 +36,7 @@ def figures(task: Task, embedding: Embedding) -> list[float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--work", type=Path, default=Path("build/accuracy"))
-    parser.add_argument("--write", type=Path, help="A document whose marked table to replace.")
-    options = parser.parse_args()
+    options = table_parser(__doc__).parse_args()
     data, lines = Data(options.data, Laboratory(options.work)), []
     for label, embedding in ROWS.items():
         means = np.mean([figures(task, embedding) for task in data.field + data.closed], axis=0)

@@ -8,11 +8,9 @@ the clues for confidence and for unknown images are fitted in the same way. The 
 all data sets together choose, for bbda/labelling/constants.py.
 """
 
-import argparse
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -24,7 +22,7 @@ from bbda.labelling.constants import CONSTANTS, Constants
 from bbda.labelling.unknowns import unknown_clues
 from bbda.models.heads import certainty
 from benchmarks import folders
-from benchmarks.accuracy import write_into
+from benchmarks.accuracy import table_parser, write_into
 from benchmarks.cases import Case
 from benchmarks.suites import Data
 from benchmarks.timing import markdown_table
@@ -230,11 +228,8 @@ def table(results: Sequence[tuple[Item, dict[str, float]]], items: Sequence[Item
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
+    parser = table_parser(__doc__)
     parser.add_argument("--candidates", type=int, default=30)
-    parser.add_argument("--work", type=Path, default=Path("build/accuracy"))
-    parser.add_argument("--write", type=Path, help="A document whose marked table to replace.")
     options = parser.parse_args()
     items = gather(Data(options.data, Laboratory(options.work)))
     closed = [item for item in items if item.group not in _OPEN_GROUPS]

@@ -3,16 +3,14 @@
 python -m benchmarks.field DATA [--suite field skewed ...] [--write docs/benchmarks.md]
 """
 
-import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks import folders
-from benchmarks.accuracy import write_into
+from benchmarks.accuracy import table_parser, write_into
 from benchmarks.cases import baselines
 from benchmarks.suites import NO_NAMES, Data
 from benchmarks.tasks import Task
@@ -143,12 +141,9 @@ SUITES: dict[str, Callable[[Tables], str]] = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
+    parser = table_parser(__doc__)
     parser.add_argument("--suite", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--jobs", type=int, default=1, help="Runs at once, with one thread each.")
-    parser.add_argument("--work", type=Path, default=Path("build/accuracy"))
-    parser.add_argument("--write", type=Path, help="A document whose marked tables to replace.")
     options = parser.parse_args()
     tables = Tables(Data(options.data, Laboratory(options.work)), options.jobs)
     for name in options.suite:

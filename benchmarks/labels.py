@@ -6,7 +6,6 @@ The script answers in batches of 20, as the labelling page asks, and every figur
 finished run. Labelled images count as right.
 """
 
-import argparse
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,7 +20,7 @@ from bbda.files.tables import write_table
 from bbda.ops.search import k_means
 from bbda.runs import Run
 from bbda.workflows.relabelling import LabellingSession
-from benchmarks.accuracy import write_into
+from benchmarks.accuracy import table_parser, write_into
 from benchmarks.cases import DEFAULT, logistic_regression, truth_of
 from benchmarks.suites import Data
 from benchmarks.tasks import Task
@@ -113,11 +112,7 @@ def curve(task: Task, folder: Path) -> Iterator[tuple[str, int, float, float]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--work", type=Path, default=Path("build/accuracy"))
-    parser.add_argument("--write", type=Path, help="A document whose marked tables to replace.")
-    options = parser.parse_args()
+    options = table_parser(__doc__).parse_args()
     by_task, points = {}, defaultdict(lambda: defaultdict(list))
     for task in Data(options.data, Laboratory(options.work)).field:
         with TemporaryDirectory() as first, TemporaryDirectory() as second:
