@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from bbda.images import formats
 from bbda.images.formats import UnreadableImage
@@ -103,6 +103,8 @@ def _upright(picture: Picture, orientation: int | None) -> Picture:
     image = picture.image
     if orientation in _UPRIGHT_BY_ORIENTATION:
         image = image.transpose(_UPRIGHT_BY_ORIENTATION[orientation])
+    if isinstance(image, ImageFile.ImageFile):
+        image = image.copy()  # a file's reader needs its `info`, even after the pixels are loaded
     image.info = {}  # Pillow would copy parts of it, such as XMP with a location, into an upload
     return picture._replace(image=image)
 
