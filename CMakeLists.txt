@@ -68,6 +68,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64" AND NOT APPLE AND NOT WIN32)
   foreach(name avx2 avx512)
     target_sources(${name} PRIVATE csrc/avx/quantisation.cpp csrc/avx/attention.cpp)
   endforeach()
+  target_sources(avx2 PRIVATE csrc/avx/linear.cpp)
   target_compile_definitions(_kernels PRIVATE BBDA_WITH_AVX)
 endif()
 

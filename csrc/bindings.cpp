@@ -84,6 +84,22 @@ void add_back_end(py::module_& parent, const char* name, Kernels kernels) {
   });
 }
 
+#ifdef BBDA_WITH_AVX
+void add_linear(py::module_ module) {
+  module.def(
+      "linear",
+      [](Address tokens, int64_t count, int64_t width, Address weights, Address smoothing,
+         Address steps, Address bias, int64_t outputs, float longest_run, bool gelu,
+         Address residual, Address result) {
+        avx2::linear({at<float>(tokens), count, width},
+                     {at<void>(weights), at<float>(smoothing), at<float>(steps), at<float>(bias),
+                      outputs, longest_run, gelu},
+                     at<float>(residual), at<float>(result));
+      },
+      py::call_guard<py::gil_scoped_release>());
+}
+#endif
+
 }  // namespace
 }  // namespace bbda
 
@@ -106,6 +122,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
     }
     add_cpu("avx2", bbda::avx2::kernels);
     bbda::add_transformer(module.attr("avx2"), bbda::avx2::transformer);
+    bbda::add_linear(module.attr("avx2").attr("transformer"));
   }
 #endif
   add_cpu("portable", bbda::portable::kernels);

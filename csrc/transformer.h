@@ -1,5 +1,5 @@
-// The steps of a vision transformer that lie between its 8-bit matrix products. They exist for
-// AVX2 and AVX-512 alone, and each runs on one thread.
+// The steps of a vision transformer that runs in 8-bit integers. They exist for AVX2 and AVX-512
+// alone, and each runs on one thread.
 #pragma once
 
 #include <cstdint>
@@ -35,5 +35,18 @@ struct TransformerKernels {
 
 BBDA_DECLARE_TRANSFORMER(avx2)
 BBDA_DECLARE_TRANSFORMER(avx512)
+
+// A whole 8-bit linear layer for AVX2. bbda/ops/linear.py packs its weights.
+struct PackedLayer {
+  const void* weights;
+  const float *smoothing, *steps, *bias;
+  int64_t outputs;
+  float longest_run;  // of a token's integers
+  bool gelu;
+};
+
+namespace avx2 {
+void linear(Tokens, PackedLayer, const float* residual_or_null, float* result);
+}
 
 }  // namespace bbda

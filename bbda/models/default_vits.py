@@ -83,7 +83,7 @@ class DefaultViT(nn.Module):
         self.pos_embed = nn.Parameter(torch.empty(1, tokens, width))
         projection = nn.Conv2d(3, width, design.patch_size, stride=design.patch_size)
         self.patch_embed = nn.ModuleDict({"proj": projection})
-        self.blocks = nn.Sequential(*(_Block(design) for _ in range(_DEPTH)))
+        self.blocks = nn.Sequential(*(Block(design) for _ in range(_DEPTH)))
         self.norm = nn.LayerNorm(width, _NORM_EPS)
         self.attn_pool = None if design.has_class_token else _AttentionPool(width)
 
@@ -97,7 +97,7 @@ class DefaultViT(nn.Module):
         return x[:, 0] if self.attn_pool is None else self.attn_pool(x)
 
 
-class _Block(nn.Module):
+class Block(nn.Module):
     def __init__(self, design: Design) -> None:
         super().__init__()
         width, scale = design.width, _LayerScale if design.has_layer_scale else nn.Identity

@@ -1,28 +1,24 @@
 """The fast inference path from pixels to features."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
 import torch
 from torch import Tensor
 
 from bbda.models.devices import compute_dtype
 from bbda.models.encoder import SMALL_CNN, Encoder
 from bbda.models.inference import frozen_copy
+from bbda.models.inference.workers import workers_for
 
 _PIXELS_PER_GPU_PASS = 64 * 224**2
 _DIGITS_PER_CPU_PASS = 64
 _MOBILE_PHOTOS_PER_CPU_PASS = 4
 _MOST_MOBILE_WEIGHTS = 5_000_000
-_KEPT_BLOCK_BYTES = 30 * 2**20  # glibc ignores blocks over 32 MiB
 
 
 class Embedder:
     """A frozen snapshot of an encoder, which any thread may call.
 
-    On the CPU each core runs the whole network on its own images, so cores never wait for each
-    other. Every pass has one shape and one thread, so an image's features are the same to the bit
-    whatever the batch or the number of cores.
+    On the CPU every pass has one shape and one thread, so an image's features are the same to the
+    bit whatever the batch or the number of cores.
 
     Attributes:
         images_per_pass: How many images go through the network together.
@@ -32,11 +28,7 @@ class Embedder:
         self.device = device
         self.dtype = compute_dtype(device)
         self.images_per_pass = _images_per_pass(encoder, device)
-        _keep_freed_memory()
-        threads = torch.get_num_threads()
-        self._workers = ThreadPoolExecutor(
-            threads if device.type == "cpu" else 1, initializer=_use_one_core, initargs=(threads,)
-        )
+        self._workers = workers_for(device)
         self._encoder = frozen_copy(encoder, device, self.dtype, self._workers.map)
 
     def __call__(self, pixels: Tensor) -> Tensor:
@@ -67,21 +59,3 @@ def _images_per_pass(encoder: Encoder, device: torch.device) -> int:
     # One photo keeps a core's matrix units full while its activations still fit in the cache.
     # Batched attention would also round differently from one position in the batch to the next.
     return 1
-
-
-def _keep_freed_memory() -> None:
-    """Stop glibc from handing each layer's activations back to the system, to fault them in again.
-
-    It keeps free memory up to twice the largest block that was ever freed (see `man mallopt`).
-    """
-    torch.empty(_KEPT_BLOCK_BYTES, dtype=torch.uint8)
-
-
-def _use_one_core(default_threads: int) -> None:
-    """Limit torch to one core in this thread alone."""
-    torch.get_num_threads()  # a thread's first use of torch would overwrite the setting below
-    torch.set_num_threads(1)
-    # That also changed the default for threads yet to start. Only another thread can undo it.
-    restorer = threading.Thread(target=torch.set_num_threads, args=(default_threads,))
-    restorer.start()
-    restorer.join()

@@ -16,6 +16,7 @@ from bbda.models.embedder import Embedder
 from bbda.models.encoder import Encoder
 from bbda.models.inference import uses_int8
 from bbda.models.weights import weights_digest
+from bbda.ops.linear import fastest_product
 
 _MIN_BATCH, _MAX_BATCH = 4, 256
 
@@ -53,6 +54,7 @@ def embed(
 
 def _identity(encoder: Encoder, device: torch.device) -> tuple[object, ...]:
     """Everything besides the image that its features depend on."""
-    precision = (device.type, compute_dtype(device), uses_int8(encoder, device))
+    rounding = fastest_product().__name__ if uses_int8(encoder, device) else None
+    precision = (device.type, compute_dtype(device), rounding)
     weights = weights_digest(encoder, xxhash.xxh3_128)  # SHA-256 would slow every warm run
     return encoder.backbone, weights, encoder.preprocessing, precision

@@ -16,6 +16,9 @@ from bbda.files.caches import Store
 from bbda.models import default_vits
 from bbda.models.devices import compute_dtype
 from bbda.models.encoder import Encoder, published_encoder
+from bbda.models.inference.layers import uses_onednn
+from bbda.models.inference.vit import fused_blocks
+from bbda.models.inference.workers import workers_for
 from bbda.models.weights import mapped_weights, published_file
 
 NAME = "SigLIP 2 B/16"
@@ -23,16 +26,16 @@ LOGIT_SCALE = 112.7
 
 _WEIGHTS = ("timm/ViT-B-16-SigLIP2", "open_clip_model.safetensors")
 _VOCABULARY = ("google/siglip2-base-patch16-224", "tokenizer.model")
-_WIDTH, _HEADS, _DEPTH, _NORM_EPS = 768, 12, 12, 1e-6
+_DEPTH, _NORM_EPS = 12, 1e-6
 _TOKENS = 64
 """Every text is padded to this length, as in training: the last position holds the result."""
-_TEXTS_A_PASS = 96
-_TORCH_NAMES = {
-    "attn.": "self_attn.",
-    "ln_1": "norm1",
-    "ln_2": "norm2",
-    "mlp.c_fc": "linear1",
-    "mlp.c_proj": "linear2",
+_TEXTS_A_WRITE = 96
+_TIMM_NAMES = {
+    "in_proj_": "qkv.",
+    "out_proj": "proj",
+    "ln_": "norm",
+    "c_fc": "fc1",
+    "c_proj": "fc2",
 }
 
 
@@ -53,8 +56,8 @@ def text_features(texts: Sequence[str], cache_dir: Path | None) -> Tensor:
     if missing := [text for text in dict.fromkeys(texts) if text not in found]:
         tower = _TextTower()
         with progress.track("Reading the class names", len(missing)) as advance:
-            for start in range(0, len(missing), _TEXTS_A_PASS):
-                batch = missing[start : start + _TEXTS_A_PASS]
+            for start in range(0, len(missing), _TEXTS_A_WRITE):
+                batch = missing[start : start + _TEXTS_A_WRITE]
                 rows = dict(zip(batch, map(bytes, tower(batch).numpy()), strict=True))
                 store.write(rows)
                 found |= rows
@@ -63,45 +66,46 @@ def text_features(texts: Sequence[str], cache_dir: Path | None) -> Tensor:
 
 
 class _TextTower:
-    """torch's own transformer layers around the published weights, which stay mapped from disk."""
+    """Its blocks have the image tower's design, and run as fast in the same way."""
 
     def __init__(self) -> None:
         from sentencepiece import SentencePieceProcessor
 
         self._tokenizer = SentencePieceProcessor(model_file=str(published_file(*_VOCABULARY)))
         self._weights = mapped_weights(published_file(*_WEIGHTS), "text.")
-        self._layers = nn.Sequential(*map(self._layer, range(_DEPTH))).eval()
-
-    def _layer(self, depth: int) -> nn.Module:
-        layer = nn.TransformerEncoderLayer(
-            _WIDTH,
-            _HEADS,
-            4 * _WIDTH,
-            # A function, since torch's fast path would take any GELU module for the exact one.
-            activation=lambda x: functional.gelu(x, approximate="tanh"),
-            layer_norm_eps=_NORM_EPS,
-            batch_first=True,
-            norm_first=True,
-            device="meta",
+        cpu = torch.device("cpu")
+        self._workers = workers_for(cpu)
+        self._blocks = fused_blocks(
+            *(list(map(self._block, range(_DEPTH))), cpu, compute_dtype(cpu), self._workers.map),
+            int8=uses_onednn(cpu),
+            reads_first_token=True,
         )
+
+    def _block(self, depth: int) -> nn.Module:
+        with torch.device("meta"):
+            block = default_vits.Block(default_vits.DESIGNS[default_vits.SIGLIP])
+        block.mlp.act = nn.GELU("tanh")
         state = {}
         for name, weight in self._weights.items():
             if (own := name.removeprefix(f"transformer.resblocks.{depth}.")) != name:
-                for published, torchs in _TORCH_NAMES.items():
-                    own = own.replace(published, torchs)
+                for published, timms in _TIMM_NAMES.items():
+                    own = own.replace(published, timms)
                 state[own] = weight
-        layer.load_state_dict(state, assign=True)
-        return layer
+        block.load_state_dict(state, assign=True)
+        return block
+
+    def __call__(self, texts: list[str]) -> Tensor:
+        return torch.cat(list(self._workers.map(self._read, self._tokenizer.encode(texts))))
 
     @torch.no_grad()
-    def __call__(self, texts: list[str]) -> Tensor:
-        weights, dtype = self._weights, compute_dtype(torch.device("cpu"))
+    def _read(self, ids: list[int]) -> Tensor:
+        weights = self._weights
         ending = [self._tokenizer.eos_id(), *[self._tokenizer.pad_id()] * _TOKENS]
-        tokens = [[*ids[: _TOKENS - 1], *ending][:_TOKENS] for ids in self._tokenizer.encode(texts)]
-        x = weights["token_embedding.weight"][torch.tensor(tokens)]
-        with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-            x = self._layers(x + weights["positional_embedding"])[:, -1].float()
+        tokens = [*ids[: _TOKENS - 1], *ending][:_TOKENS]
+        x = weights["token_embedding.weight"][tokens] + weights["positional_embedding"]
+        # The blocks ignore the tokens' order, and the last of them computes only the first token.
+        x = self._blocks(x.flip(0)[None])[0].float()
         norm = weights["ln_final.weight"], weights["ln_final.bias"]
         projection = weights["text_projection.weight"], weights["text_projection.bias"]
-        x = functional.layer_norm(x, [_WIDTH], *norm, _NORM_EPS)
+        x = functional.layer_norm(x, x.shape[1:], *norm, _NORM_EPS)
         return functional.normalize(functional.linear(x, *projection))

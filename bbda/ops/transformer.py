@@ -41,7 +41,7 @@ def standardise(tokens: Tensor, epsilon: float) -> Tensor:
 def quantise(tokens: Tensor, smoothing: Tensor) -> tuple[Tensor, Tensor]:
     """uint8 `integers` (T, width) and `steps` (T,), such that `steps * (integers - ZERO_POINT)`
     is close to `mixed(tokens * smoothing)`. `smoothing` is (width,)."""
-    operand, smoothing_address = _checked(tokens), _address(smoothing, tokens.shape[1])
+    operand, smoothing_address = _checked(tokens), address_of(smoothing, tokens.shape[1])
     if kernels is None:
         exact = mixed(tokens * smoothing)
         steps = exact.abs().amax(dim=1).clamp_(min=1e-12) / LARGEST_INTEGER
@@ -56,8 +56,8 @@ def dequantise_(
 ) -> Tensor:
     """In place: `tokens` times `steps` (T,) plus `bias` (width,), then GELU, then the residual."""
     operand, (count, width) = _checked(tokens), tokens.shape
-    factors = _address(steps, count), _address(bias, width)
-    residual_address = 0 if residual is None else _address(residual, count, width)
+    factors = address_of(steps, count), address_of(bias, width)
+    residual_address = 0 if residual is None else address_of(residual, count, width)
     if kernels is not None:
         kernels.dequantise(*operand, *factors, gelu, residual_address)
         return tokens
@@ -99,10 +99,10 @@ def _checked(tokens: Tensor, multiple: int = MIXED_CHANNELS) -> tuple[int, int, 
     count, width = tokens.shape
     if width % multiple:
         raise ValueError(f"Expected a width that is a multiple of {multiple}; got {width}.")
-    return _address(tokens, count, width), count, width
+    return address_of(tokens, count, width), count, width
 
 
-def _address(tensor: Tensor, *shape: int) -> int:
+def address_of(tensor: Tensor, *shape: int) -> int:
     is_plain = tensor.is_cpu and tensor.dtype is torch.float32 and tensor.is_contiguous()
     if not is_plain or tensor.shape != shape:
         raise ValueError(

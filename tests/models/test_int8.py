@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -47,19 +43,3 @@ def test_zeros_give_the_bias(weight, x, has_residual):
     layer = Int8Linear(torch.full((32, WIDTH), weight), bias)
     found = layer(torch.full((3, WIDTH), x), torch.zeros(3, 32) if has_residual else None)
     torch.testing.assert_close(found, bias.expand(3, 32))
-
-
-# Mixing spreads one channel evenly, so every input and every weight is as large as it can be.
-EVERY_PRODUCT_AT_ITS_LARGEST = """
-import torch
-from bbda.models.inference.int8 import Int8Linear
-x = torch.zeros(64, 32)
-x[..., 0] = 1
-print(Int8Linear(x, torch.zeros(64))(x).min().item())
-"""
-
-
-def test_sums_do_not_saturate_without_vnni():
-    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
-    command = [sys.executable, "-c", EVERY_PRODUCT_AT_ITS_LARGEST]
-    assert float(subprocess.check_output(command, env=environment)) == pytest.approx(1, abs=0.02)

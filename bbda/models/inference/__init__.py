@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import nn
@@ -29,9 +30,13 @@ def frozen_copy(
     if encoder.backbone == SMALL_CNN:
         frozen = _copy(encoder, device, {})
     elif vit.is_plain(encoder.network):
-        int8 = uses_int8(encoder, device)
-        blocks = vit.fused_blocks(encoder.network, device, dtype, int8, map_blocks)
-        frozen = _copy(encoder, device, {id(encoder.network.blocks): blocks})
+        network: Any = encoder.network
+        blocks = vit.fused_blocks(
+            *(network.blocks, device, dtype, map_blocks),
+            int8=uses_int8(encoder, device),
+            reads_first_token=network.global_pool == "token" and network.attn_pool is None,
+        )
+        frozen = _copy(encoder, device, {id(network.blocks): blocks})
     else:
         from bbda.models.inference import resnet  # it imports timm
 

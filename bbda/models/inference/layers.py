@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from bbda.ops.linear import TYPICAL_ROWS
+
 Activation = Literal["none", "gelu", "gelu_tanh"]
 
 _onednn = torch.ops.mkldnn
-TYPICAL_ROWS = 256  # guides the packed layout; any number of rows still works
 
 
 def uses_onednn(device: torch.device) -> bool:

@@ -1,6 +1,6 @@
 """Fused blocks for timm's plain vision transformers: DINO, DINOv2, DeiT, CLIP and others."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,23 +19,24 @@ _MAX_TOKENS_UNTILED = 600
 
 
 def fused_blocks(
-    network: Any,
+    blocks: Sequence[Any],
     device: torch.device,
     dtype: torch.dtype,
-    int8: bool,
     map_blocks: Callable[..., Iterable[nn.Module]],
+    *,
+    int8: bool,
+    reads_first_token: bool,
 ) -> nn.Sequential:
     """What takes the place of the `blocks` of a network that `is_plain`."""
-    reads_class_token = network.global_pool == "token" and network.attn_pool is None
 
     @torch.no_grad()
     def fused(block: Any) -> nn.Module:
-        class_token_only = reads_class_token and block is network.blocks[-1]
+        class_token_only = reads_first_token and block is blocks[-1]
         if int8 and block.attn.qkv.in_features == block.attn.num_heads * transformer.HEAD_WIDTH:
-            return Int8Block(block, dtype, block is network.blocks[0], class_token_only)
+            return Int8Block(block, dtype, block is blocks[0], class_token_only)
         return FusedBlock(block, device, dtype, class_token_only)
 
-    return nn.Sequential(*map_blocks(fused, network.blocks))
+    return nn.Sequential(*map_blocks(fused, blocks))
 
 
 class FusedBlock(nn.Module):
