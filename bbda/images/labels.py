@@ -45,11 +45,15 @@ class Truth:
 
 
 def read_labels(
-    file: TableSource, images: ImageSet | None = None, class_list: Sequence[str] = ()
+    file: TableSource,
+    images: ImageSet | None = None,
+    class_list: Sequence[str] = (),
+    known_classes: Sequence[str] = (),
 ) -> dict[str, str]:
     """Each labelled path's class name; with `images`, of those paths alone, which must be some.
 
-    `class_list` is the value of `--classes`, which names labels that are numbers.
+    `class_list` is the value of `--classes`, which names labels that are numbers. A label such as
+    `NA` means no label, unless it is in that list or among `known_classes`.
     """
     label_file = read_label_file(file)
     if images is None:
@@ -59,7 +63,7 @@ def read_labels(
         paths, root = images.paths, images.root
         digests = [images.digests[row] for row in images.rows.tolist()]
         folders = sorted(set(folder_labels(paths).values()))
-    classes = [*folders, *read_classes(class_list).names]
+    classes = [*folders, *read_classes(class_list).names, *known_classes]
     rows = _join(label_file, paths, root, digests, classes)
     named = _with_ids_named(label_file, rows, folders if label_file.is_list else [], class_list)
     return {path: label for path, label in named.items() if label}

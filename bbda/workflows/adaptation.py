@@ -13,6 +13,7 @@ from torch import Tensor
 from bbda import runs
 from bbda.errors import InputError
 from bbda.files.class_files import read_class_list, read_class_shares
+from bbda.files.tables import MISSING
 from bbda.images import ImageSet
 from bbda.images.in_memory import Images
 from bbda.images.labels import read_labels
@@ -78,11 +79,11 @@ def adapt_with(
         raise InputError("Name a teacher: a black box with --source-api, --classes or --labels.")
 
     with starting(settings.method, settings, target_dir, out) as job:
-        labels = {}
-        if settings.labels is not None:
-            labels = labels_by_content(settings.labels, job.images, settings.classes)
+        labels = labels_by_content(settings, job.images)
         _check_free_of_charge(job, sources, settings, labels)
         answers = _ask_and_prepare(job, sources if job.world.is_leader else [], settings)
+        if like_blanks := [name for each in answers for name in each.classes if name in MISSING]:
+            labels = labels_by_content(settings, job.images, like_blanks)  # `NA` is a class here
         is_labelled = np.array([digest in labels for digest in job.images.digests])
         rows = _training_rows(answers, is_labelled, settings, recipe)
         teachers = Teachers(job, settings, answers, rows, labels, recipe.uses_label_model)

@@ -23,10 +23,13 @@ Label = TypeVar("Label")
 
 
 def labels_by_content(
-    file: TableSource, images: ImageSet, class_list: Sequence[str] = ()
+    settings: AdaptSettings, images: ImageSet, known_classes: Sequence[str] = ()
 ) -> dict[str, str]:
     """Each labelled image's label as it is written, by content hash."""
-    by_row = _undisputed(read_labels(file, images, class_list), images, spelling_key)
+    if settings.labels is None:
+        return {}
+    by_path = read_labels(settings.labels, images, settings.classes, known_classes)
+    by_row = _undisputed(by_path, images, spelling_key)
     return {images.digests[row]: label for row, label in by_row.items()}
 
 

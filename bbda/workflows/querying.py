@@ -79,7 +79,7 @@ def query(
     Args:
         source_api: One black box, or a list of them.
         probe: Images are sent until this many have an answer, cached ones included.
-        out: A .csv or .jsonl file for all the answers at hand. It sends no further image.
+        out: A .csv, .jsonl or .json file for all the answers at hand. It sends no further image.
         price: What 1,000 images cost, in any currency.
         options: The fields of `QuerySettings`.
     """

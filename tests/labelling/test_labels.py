@@ -66,6 +66,15 @@ def test_the_export_remembers_the_labels_too(confused, method):
     assert onnx_labels(run, confused.features.numpy()) == run.predictions.labels
 
 
+@pytest.mark.parametrize(("last_class", "count"), [("NA", 2), ("class d", 1)])
+def test_the_label_na_is_blank_unless_the_source_has_that_class(confused, last_class, count):
+    answers = Path("answers.csv")
+    answers.write_text(answers.read_text().replace("class d", last_class))
+    run = confused.adapt(labels=write_labels({"0000.png": "class a", "0150.png": "NA"}), **QUICK)
+    assert run.record["labels"]["count"] == count
+    assert (labels_by_path(run.predictions)["0150.png"] == "NA") == (last_class == "NA")
+
+
 def test_the_export_of_an_image_model_remembers_the_labels(adapt, target):
     adapt("universal", "--labels", write_labels(CONTRARY))
     run = bbda.open_run("run")

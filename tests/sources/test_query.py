@@ -1,5 +1,7 @@
 """`bbda query`."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -23,7 +25,7 @@ def test_probe_estimate_and_fill(serve, images, cli):
     assert estimate["bytes"] == pytest.approx(sent, rel=0.1)
 
 
-@pytest.mark.parametrize("name", ["answers.csv", "answers.jsonl"])
+@pytest.mark.parametrize("name", ["answers.csv", "answers.jsonl", "answers.json"])
 @pytest.mark.parametrize(
     "function",
     [
@@ -38,7 +40,9 @@ def test_export_stands_in_for_the_black_box(images, tmp_path, name, function):
     assert (saved.classes, saved.label_only) == (live.classes, live.label_only)
     np.testing.assert_array_equal(saved.seen, live.seen)
     np.testing.assert_allclose(saved.probabilities(), live.probabilities(), atol=1e-3)
-    assert name.endswith("jsonl") or ",=" not in (tmp_path / name).read_text().replace('"', "")
+    written = (tmp_path / name).read_text()
+    assert not name.endswith("csv") or ",=" not in written.replace('"', "")
+    assert not name.endswith("json") or len(json.loads(written)) == len(images.paths)
 
 
 def test_export_overwrites_nothing_and_sends_nothing_more(serve, images, tmp_path, cli):

@@ -14,7 +14,7 @@ from bbda.sources.answers import Answers
 
 
 def export_answers(answers: Answers, images: ImageSet, file: Path) -> int:
-    """Write JSON Lines or wide CSV, by the suffix; returns the number of rows.
+    """Write JSON Lines, a JSON list or wide CSV, by the suffix; returns the number of rows.
 
     Scores are probabilities over the user's classes. Unseen classes are left out.
     """
@@ -24,11 +24,12 @@ def export_answers(answers: Answers, images: ImageSet, file: Path) -> int:
         if answers.answered[row]
     ]
     if file.suffix.lower() in JSON_SUFFIXES:
+        records = (json.dumps({"path": path} | _answer(answers, row)) for path, row in rows)
         with replacing(file) as scratch, scratch.open("w", encoding="utf-8") as text:
-            for path, row in rows:
-                scores = {name: float(score) for name, score in _seen(answers, row)}
-                answer = {"label": next(iter(scores))} if answers.label_only else {"scores": scores}
-                text.write(json.dumps({"path": path} | answer) + "\n")
+            if file.suffix.lower() == ".json":
+                text.writelines(["[\n", ",\n".join(records), "\n]\n"])
+            else:
+                text.writelines(f"{record}\n" for record in records)
     elif answers.label_only:
         labelled = ((path, next(_seen(answers, row))[0]) for path, row in rows)
         cells = ([path_cell(path), text_cell(label)] for path, label in labelled)
@@ -40,6 +41,11 @@ def export_answers(answers: Answers, images: ImageSet, file: Path) -> int:
         )
         write_table(file, ["path", *answers.classes], cells)
     return len(rows)
+
+
+def _answer(answers: Answers, row: int) -> dict[str, object]:
+    scores = {name: float(score) for name, score in _seen(answers, row)}
+    return {"label": next(iter(scores))} if answers.label_only else {"scores": scores}
 
 
 def _seen(answers: Answers, row: int) -> Iterator[tuple[str, str]]:

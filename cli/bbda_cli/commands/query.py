@@ -29,7 +29,7 @@ def query(
         bool, typer.Option("--all", help="Ask about every image, and fill the cache.")
     ] = False,
     out: Annotated[
-        Path | None, typer.Option(help="Export the answers at hand to a .csv or .jsonl file.")
+        Path | None, typer.Option(help="Export the answers at hand as .csv, .jsonl or .json.")
     ] = None,
     price: Annotated[
         float | None, typer.Option(help="What 1,000 images cost, for the estimate.")
