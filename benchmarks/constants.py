@@ -76,7 +76,7 @@ def gather(data: Data) -> list[Item]:
 
 def candidates(count: int) -> list[Constants]:
     random = np.random.default_rng(0)
-    varied = {
+    varied = {  # no task here has given labels, or a source's labels to map
         name: value
         for name, value in asdict(CONSTANTS).items()
         if isinstance(value, float) and not name.startswith("label_")

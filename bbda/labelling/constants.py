@@ -31,6 +31,8 @@ class Constants:
     """The same for the logit by which the best name beats a caption that says nothing."""
     lone_names: float = 0.25
     """The factor on the names' logits in a folder of few classes, where one wrong name is dear."""
+    label_map_weight: float = 0.5
+    """The factor on a source whose labels the names mapped to classes: it partly repeats them."""
 
     centroid_weight: float = 15.58
     """The score that an image gets for a cosine of 1 to a class's centroid."""

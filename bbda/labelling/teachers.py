@@ -49,6 +49,8 @@ def source_teachers(
     classes: Sequence[str],
     rows: np.ndarray,
     constants: Constants = CONSTANTS,
+    *,
+    beside_names: bool = False,
 ) -> list[Teacher]:
     """A teacher for each black box that answered any of the images at `rows`."""
     answers = [source for source in answers if source.answered[rows].any()]
@@ -62,6 +64,7 @@ def source_teachers(
         opinions[torch.from_numpy(answered)[:, None], own_classes] = temper(
             given, constants.source_confidence
         )
+        repeats_names = beside_names and "labels_mapped" in source.description
         teachers.append(
             Teacher(
                 name=source.description["name"],
@@ -69,7 +72,7 @@ def source_teachers(
                 opinions=opinions,
                 image_count=len(answered),
                 class_trust=torch.zeros(len(classes)).index_fill_(0, own_classes, 1),
-                weight=1 / len(answers),
+                weight=(constants.label_map_weight if repeats_names else 1) / len(answers),
                 is_label_only=source.label_only,
             )
         )

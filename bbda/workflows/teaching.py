@@ -68,7 +68,9 @@ class Teachers:
         self._check()
 
     def with_opinions(self) -> list[Teacher]:
-        teachers = source_teachers(self.answers, self.classes, self._rows)
+        teachers = source_teachers(
+            self.answers, self.classes, self._rows, beside_names=self.reading is not None
+        )
         if self.reading is not None:
             matches = self._matches(self.classes)
             if not teachers and matches.amax(dim=1).mean() <= 0:

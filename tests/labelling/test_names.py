@@ -106,7 +106,8 @@ def test_a_general_apis_labels_are_mapped_to_the_classes(adapt_drawings):
     things["red circle"] = ("cherry", "sun")
     source = answers_about(lambda own, n: {things[own][n % 2]: 0.6, "paper": 0.1})
     options = ("--source-api", source, "--classes", ",".join(SHAPES))
-    assert "run/class_map.csv" in adapt_drawings(*options).stderr
+    first = adapt_drawings(*options)
+    assert "run/class_map.csv" in first.stderr
     mapped = {row["label"].lstrip("'"): row["class"] for row in read_rows("run/class_map.csv")}
     assert {(label, name) for name in things for label in things[name]} <= mapped.items()
     assert scenes.accuracy(labels_of()) == 1
@@ -115,6 +116,9 @@ def test_a_general_apis_labels_are_mapped_to_the_classes(adapt_drawings):
     again = adapt_drawings(*options, "--class-map", "run/class_map.csv", "--no-names", "--force")
     assert again.json["checks"]["source_agreement"] == scenes.accuracy(labels_of()) == 1
     assert Path("run/class_map.csv").read_bytes() == written
+
+    given = adapt_drawings(*options, "--class-map", "run/class_map.csv", "--force")
+    assert first.json["teachers"][0]["weight"] < given.json["teachers"][0]["weight"]
 
 
 def test_labels_map_a_general_api_without_siglip(adapt, serve):
