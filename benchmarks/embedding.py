@@ -137,7 +137,7 @@ def contenders(
 
 
 def compare(
-    encoder: Encoder, device: torch.device, scratch: Path, clock: Callable[[], float]
+    encoder: Encoder, device: torch.device, scratch: Path, read_seconds: Callable[[], float]
 ) -> list[str]:
     """One row of the table."""
     images = scan(scratch / "photos")
@@ -147,14 +147,14 @@ def compare(
     files = [images.file(index) for index in range(sample)]
     rates, features = {}, {}
     with tempfile.TemporaryDirectory() as cache:
-        start = clock()
+        start = read_seconds()
         found, _ = embed(encoder, scan(images.root, Path(cache)), device, Path(cache))
-        rates["bbda"], features["bbda"] = len(images) / (clock() - start), found[:sample]
+        rates["bbda"], features["bbda"] = len(images) / (read_seconds() - start), found[:sample]
     for name, network in contenders(encoder, device, scratch):
         plain_loop(network, Photos(files[:warm_up], encoder.preprocessing), device)
-        start = clock()
+        start = read_seconds()
         features[name] = plain_loop(network, Photos(files, encoder.preprocessing), device)
-        rates[name] = sample / (clock() - start)
+        rates[name] = sample / (read_seconds() - start)
 
     def cell(name: str) -> str:
         cosine = torch.cosine_similarity(features[name].float(), features["Plain timm"].float())
@@ -175,9 +175,9 @@ def collect_photos(arguments: argparse.Namespace, folder: Path, count: int) -> N
 
 
 def measure(arguments: argparse.Namespace, device: torch.device, scratch: Path) -> None:
-    clock = time.process_time if arguments.cpu_time else time.perf_counter
+    read_seconds = time.process_time if arguments.cpu_time else time.perf_counter
     rows = [
-        compare(encoder_for(backbone, arguments.random_weights), device, scratch, clock)
+        compare(encoder_for(backbone, arguments.random_weights), device, scratch, read_seconds)
         for backbone in arguments.backbone or (DINOV2, SIGLIP)
     ]
     place = torch.backends.cpu.get_cpu_capability() if device.type == "cpu" else device.type
