@@ -20,6 +20,7 @@ from bbda.files.tables import (
     Table,
     TableSource,
     cell_of,
+    ends_in_a_total,
     open_content,
     parse_number,
     plain_text,
@@ -112,9 +113,8 @@ def read_class_shares(source: TableSource) -> dict[str, float]:
             raise table.error(number, "percentages are mixed with other numbers. Use one kind")
         if not name or shares.setdefault(name, share) != share:
             raise table.error(number, f"{name!r} has two shares" if name else "the class is empty")
-    is_sum = rows and math.isclose(2 * shares[rows[-1][1]], sum(shares.values()), rel_tol=0.01)
-    if is_sum and rows[-1][1].casefold() in ("total", "sum"):  # a spreadsheet's last row
-        del shares[rows[-1][1]]
+    if ends_in_a_total(list(shares), list(shares.values())):
+        shares.popitem()
     if not any(shares.values()):
         raise InputError(f"{content.origin} gives no class a share above zero.")
     return shares

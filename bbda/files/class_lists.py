@@ -7,7 +7,17 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from bbda.errors import InputError
-from bbda.files.tables import Content, Table, cell_of, plain_text, table_of, whole_number
+from bbda.files.tables import (
+    CODE_FENCE,
+    Content,
+    Table,
+    cell_of,
+    ends_in_a_total,
+    parse_number,
+    plain_text,
+    table_of,
+    whole_number,
+)
 from bbda.files.text import lines_of, parse_yaml
 from bbda.files.titles import Role, role_of, states_a_number, words_of
 from bbda.names import keep_apart
@@ -123,6 +133,11 @@ def _from_table(table: Table) -> list[ListedClass]:
         )
     name = choices[0]
     rows = [row for row in rows if row[name]]
+    counts = table.column(*_COUNT_TITLES)
+    if counts is not None and ends_in_a_total(
+        [row[name] for row in rows], [parse_number(row[counts]) for row in rows]
+    ):
+        rows.pop()
     number = _number_column(table, rows, [at for at in numeric if at != name])
     return [
         ListedClass(
@@ -224,7 +239,7 @@ def _from_mapping(mapping: Mapping[Any, Any], origin: str) -> list[ListedClass |
 
 def _from_lines(text: str, origin: str, is_csv: bool) -> list[ListedClass]:
     lines = [line.strip().strip(",;").strip() for line in lines_of(text)]
-    lines = [line for line in lines if line and not line.startswith(("# ", "sep=", "```"))]
+    lines = [line for line in lines if line and not line.startswith(("# ", "sep=", CODE_FENCE))]
     if len(lines) == 1:
         return list(map(ListedClass, split_names(lines[0], max(",;\t", key=lines[0].count))))
     if code := next(filter(_CODE.search, lines), None):

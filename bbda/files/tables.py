@@ -28,6 +28,8 @@ MISSING = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL
 `None` is not among them: no table writer uses it, and it is a common class, as in `None, Mild`.
 """
 
+CODE_FENCE = "```"
+
 _DELIMITERS = ",;\t|"
 _MAX_LINES_ABOVE_HEADER = 20
 _MAX_LINES_OF_HEADER = 200
@@ -185,6 +187,13 @@ def whole_number(cell: str) -> str | None:
     return match[1] if match else None
 
 
+def ends_in_a_total(names: Sequence[str], numbers: Sequence[float | None]) -> bool:
+    """Whether the last row is a spreadsheet's sum of the others."""
+    if not names or names[-1].casefold() not in ("total", "sum") or numbers[-1] is None:
+        return False
+    return math.isclose(2 * numbers[-1], sum(filter(None, numbers)), rel_tol=0.01)
+
+
 def _csv_table(origin: str, text: str, is_key: Callable[[str], bool]) -> Table | None:
     lines = lines_of(text)
     opening = list(islice(lines, _MAX_LINES_ABOVE_HEADER + _MAX_LINES_OF_HEADER))
@@ -198,8 +207,8 @@ def _csv_table(origin: str, text: str, is_key: Callable[[str], bool]) -> Table |
         return None
     header, delimiter, end = found
     rows = _rows(origin, chain(opening[end:], lines), delimiter, end)
-    # Files that were joined end to end repeat their header.
-    rows = (row for row in _tidied(rows, header) if row[1] != header)
+    # Files that were joined end to end repeat their header, and a pasted one may keep its fence.
+    rows = (row for row in _tidied(rows, header) if row[1] not in (header, [CODE_FENCE]))
     return Table(origin, list(map(plain_text, header)), rows)
 
 

@@ -142,6 +142,17 @@ def test_descriptions(saved, name, text):
     assert read_class_descriptions(["pet,rest"]) == read_class_descriptions([]) == {}
 
 
+def test_a_code_fence_around_a_table_is_no_class(saved):
+    table = saved("a.csv", "```csv\nclass,description\npet,a cat\nrest,other things\n```\n")
+    assert read_class_list([table]) == ["pet", "rest"]
+
+
+@pytest.mark.parametrize(("last", "more"), [("Total,7", []), ("Total,5", ["Total"])])
+def test_a_last_row_is_no_class_if_it_sums_the_others(saved, last, more):
+    table = saved("a.csv", f"class,count\nShell,3\nEsso,4\n{last}\n")
+    assert read_class_list([table]) == ["Shell", "Esso", *more]
+
+
 def test_class_maps_in_every_form(saved):
     mapping = {"tabby": "cat", "7": "cat", "pug": "dog"}
     forms = [
